@@ -1,0 +1,1 @@
+"""A fast, self-hosted job queue for vision models."""
