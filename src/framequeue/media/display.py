@@ -1,0 +1,74 @@
+"""Turn a decoded frame into the picture that a player shows."""
+
+import struct
+from fractions import Fraction
+
+import av
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from PIL import Image
+
+from framequeue.media.colour import ColourTags, to_srgb
+from framequeue.media.geometry import Size, least_stored_size, reduction_factors, turned
+from framequeue.media.refusals import check_pixels
+
+# By whether the display matrix swaps the axes, then whether it reverses the stored x and y.
+_TURNS = {
+    (False, True, False): Image.Transpose.FLIP_LEFT_RIGHT,
+    (False, False, True): Image.Transpose.FLIP_TOP_BOTTOM,
+    (False, True, True): Image.Transpose.ROTATE_180,
+    (True, False, False): Image.Transpose.TRANSPOSE,
+    (True, True, False): Image.Transpose.ROTATE_90,
+    (True, False, True): Image.Transpose.ROTATE_270,
+    (True, True, True): Image.Transpose.TRANSVERSE,
+}
+# The H.273 matrix codes that swscale converts as tagged. It refuses the rest, reserved values among them.
+_KNOWN_MATRICES = (0, 1, 4, 5, 6, 7, 9)
+_BT2020_CONSTANT_LUMINANCE = 10
+_SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+class Display:
+    """The first frame sets the size and orientation of them all."""
+
+    def __init__(self, first_frame: av.VideoFrame, pixel_aspect: Fraction | None) -> None:
+        self._turn = _upright_turn(first_frame)
+        self._stored_size = (max(1, round(first_frame.width * (pixel_aspect or 1))), first_frame.height)
+        self._reformatter = VideoReformatter()
+        self.size = turned(self._stored_size, self._turn)
+        check_pixels(*self.size)
+
+    def show(self, frame: av.VideoFrame, shown_at: Size | None) -> Image.Image:
+        width, height = self._stored_size
+        if shown_at:
+            across, down = reduction_factors(self._stored_size, least_stored_size(shown_at, self._turn))
+            width, height = width // across, height // down
+        has_alpha = any(component.is_alpha for component in frame.format.components)
+        plane = self._reformatter.reformat(
+            frame,
+            width,
+            height,
+            "rgba",
+            src_colorspace=_substitute_matrix(frame),
+            interpolation=_SCALING,
+            threads=1,
+        ).planes[0]
+        mode, layout = ("RGBA", "RGBA") if has_alpha else ("RGB", "RGBX")
+        rows = (layout, abs(plane.line_size), -1 if plane.line_size < 0 else 1)
+        image = Image.frombytes(mode, (width, height), memoryview(plane), "raw", *rows)
+        image = to_srgb(image, tags=ColourTags(frame.color_primaries, frame.color_trc))
+        return image if self._turn is None else image.transpose(self._turn)
+
+
+def _substitute_matrix(frame: av.VideoFrame) -> Colorspace | None:
+    if frame.colorspace == _BT2020_CONSTANT_LUMINANCE:
+        return Colorspace.BT2020
+    return None if frame.colorspace in _KNOWN_MATRICES else Colorspace.ITU601
+
+
+def _upright_turn(frame: av.VideoFrame) -> Image.Transpose | None:
+    """`frame.rotation` cannot tell a mirrored video from an upside-down one; the matrix can."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return None
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    return _TURNS.get((True, b < 0, c < 0) if abs(b) > abs(a) else (False, a < 0, d < 0))

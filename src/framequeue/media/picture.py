@@ -1,0 +1,119 @@
+"""A still picture, or the first frame of an animation."""
+
+import os
+from typing import BinaryIO
+
+import pillow_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from framequeue.jobs.media import MediaInfo
+from framequeue.media.boxes import nested_boxes, read_at
+from framequeue.media.colour import ColourTags, to_srgb
+from framequeue.media.depth import to_8_bit
+from framequeue.media.geometry import Size, least_stored_size, reduction_factors, turned
+from framequeue.media.refusals import MAX_PIXELS, check_pixels, corrupt, refusing_bad_content
+
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM")
+
+_EXIF_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow has these settings only for the whole process. Its own limit would refuse a 200 MP phone photo.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+Image.init()
+# An embedded thumbnail is too lossy to stand in for a reduced decode.
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+def is_picture(file: BinaryIO) -> bool:
+    head = read_at(file, 0, 16)
+    recognisers = (Image.OPEN[name][1] for name in FORMATS if name in Image.OPEN)
+    return any(recognise(head) is True for recognise in recognisers if recognise)
+
+
+class Picture:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        with refusing_bad_content():
+            image = self._open()
+            self._turn = _upright_turn(image)
+            self._tags = _colour_tags(image, file)
+        self._unread: Image.Image | None = image
+        width, height = turned(image.size, self._turn)
+        self.info = MediaInfo(kind="image", width=width, height=height)
+
+    def read(self, shown_at: Size | None = None) -> Image.Image:
+        """The upright sRGB picture: at full size, or as small as a later resize to `shown_at` allows."""
+        least = least_stored_size(shown_at, self._turn) if shown_at else None
+        with refusing_bad_content():
+            # Pillow decodes an opened picture once, at one scale.
+            source, self._unread = self._unread or self._open(), None
+            image = _decode_reduced(source, least) if least else _decode(source)
+            image = to_srgb(image, source.info.get("icc_profile"), self._tags)
+            if self._turn is not None:
+                image = image.transpose(self._turn)
+            # Whoever saves or shows the result must not apply the orientation or profile again.
+            image.info = {}
+            image.getexif().clear()
+        return image
+
+    def _open(self) -> Image.Image:
+        try:
+            image = Image.open(self._file, formats=[name for name in FORMATS if name in Image.OPEN])
+        except UnidentifiedImageError as error:
+            raise corrupt("its header is unreadable, or describes an unsupported kind of pixel") from error
+        check_pixels(*image.size)
+        return image
+
+
+def _decode(image: Image.Image) -> Image.Image:
+    image.load()
+    return to_8_bit(image)
+
+
+def _decode_reduced(image: Image.Image, least: Size) -> Image.Image:
+    drafted = image.draft(None, least)
+    image = _decode(image)
+    width, height = drafted[1][2:] if drafted else image.size
+    across, down = reduction_factors(image.size, least)
+    if (across, down) != (1, 1):
+        image = image.reduce((across, down))
+    # Both reductions round the size up. Left in, that part of a pixel would shift the picture.
+    extent = (width / across, height / down)
+    if extent != image.size:
+        image = image.resize(image.size, Image.Resampling.BICUBIC, box=(0, 0, *extent))
+    return image
+
+
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return None
+    if image.format == "PNG":  # its EXIF may follow the pixels, whose faults must not be ignored below
+        image.load()
+    try:
+        return _EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # broken metadata raises many types, and the picture is still good
+        return None
+
+
+def _colour_tags(image: Image.Image, file: BinaryIO) -> ColourTags | None:
+    """Pillow reports the tags of neither PNG nor AVIF. They overrule a profile only in PNG."""
+    if image.format == "PNG":
+        tags = read_at(file, 0, 2**16).partition(b"IDAT")[0].partition(b"\0\0\0\4cICP")[2]
+        return ColourTags(*tags[:2]) if tags else None
+    if image.info.get("icc_profile"):
+        return None
+    if nclx := image.info.get("nclx_profile"):
+        return ColourTags(nclx["color_primaries"], nclx["transfer_characteristics"])
+    if image.format == "AVIF":
+        for box in nested_boxes(file, 0, file.seek(0, os.SEEK_END), b"meta", b"iprp", b"ipco", b"colr"):
+            if (tags := read_at(file, box.start, 8)).startswith(b"nclx"):
+                return ColourTags(int.from_bytes(tags[4:6]), int.from_bytes(tags[6:]))
+    return None

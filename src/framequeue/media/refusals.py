@@ -1,0 +1,51 @@
+"""Why a file is refused, and the translation of the decoders' exceptions into those reasons."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from av.error import FFmpegError
+from PIL import Image
+
+from framequeue.jobs.errors import JobError
+
+MAX_PIXELS = 300_000_000
+
+
+def truncated() -> JobError:
+    return JobError("truncated", "The file is truncated: it ends early. Upload or copy it again.")
+
+
+def corrupt(detail: str) -> JobError:
+    return JobError("corrupt_media", f"The file is damaged or truncated and cannot be decoded: {detail}.")
+
+
+def too_large(found: str) -> JobError:
+    return JobError("too_large", f"The picture is too large: {found}; the limit is {MAX_PIXELS:,} pixels.")
+
+
+def check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise too_large(f"{width} x {height} pixels")
+
+
+@contextmanager
+def refusing_bad_content() -> Iterator[None]:
+    """Decoders raise almost any type on bad bytes. Only a failure to read the file itself passes through."""
+    try:
+        yield
+    except JobError:
+        raise
+    except FFmpegError as error:
+        raise corrupt(str(error.strerror)) from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise too_large("its header declares too many pixels") from error
+    except MemoryError as error:
+        raise too_large("it does not fit in memory") from error
+    except Exception as error:
+        # EINVAL is a seek to an impossible offset that the content asked for.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        if "truncated" in str(error).lower():
+            raise truncated() from error
+        raise corrupt(str(error).strip(" .\n") or type(error).__name__) from error
