@@ -10,7 +10,7 @@ import av
 from av.video.codeccontext import VideoCodecContext
 
 from framequeue.media.demuxer import Demuxer, Packet
-from framequeue.media.indexed_timeline import INDEXED_CONTAINERS, IndexedTimeline
+from framequeue.media.indexed_timeline import IndexedTimeline, has_dependable_index
 from framequeue.media.refusals import MAX_PIXELS, corrupt
 from framequeue.media.scanned_timeline import ScannedTimeline
 from framequeue.media.timeline import Timeline
@@ -30,8 +30,11 @@ class Decoder:
             with_alpha = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], "r")
             self._codec = _configured(cast(VideoCodecContext, with_alpha))
         first = opening if self.first_frame.pts is None else self.first_frame.pts
-        kind = IndexedTimeline if demuxer.format in INDEXED_CONTAINERS else ScannedTimeline
-        self.timeline: Timeline = kind(demuxer, opening, first)
+        self.timeline: Timeline = (
+            IndexedTimeline(demuxer, opening, first)
+            if has_dependable_index(demuxer)
+            else ScannedTimeline(demuxer, first)
+        )
         # Interlaced H.264 may spread a frame over two packets.
         has_fields = self._codec.name == "h264" and self.first_frame.interlaced_frame
         self._packets_are_frames = not (self.timeline.untimed or has_fields)

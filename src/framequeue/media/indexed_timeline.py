@@ -3,15 +3,20 @@
 from array import array
 from bisect import bisect_right, insort
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 
 from framequeue.media.demuxer import Demuxer, Packet
 from framequeue.media.refusals import corrupt
 from framequeue.media.timeline import Span, Timeline
 
-INDEXED_CONTAINERS = ("mov", "matroska")
-
 _FOREVER = 2**62
+
+
+def has_dependable_index(demuxer: Demuxer) -> bool:
+    if demuxer.format == "mov":  # an edit list of several parts puts the index out of order
+        ticks = (entry.timestamp for entry in demuxer.stream.index_entries)
+        return all(earlier <= later for earlier, later in pairwise(ticks))
+    return demuxer.format == "matroska"
 
 
 class IndexedTimeline(Timeline):

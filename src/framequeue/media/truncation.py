@@ -15,7 +15,7 @@ _TRANSPORT_LAYOUTS = ((0, 188), (4, 192), (0, 204))
 
 def is_cut_short(file: BinaryIO, size: int) -> bool:
     head = read_at(file, 0, 1024)
-    if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
+    if head[4:8] in (b"ftyp", b"moov", b"mdat"):
         return _boxes_cut(file, size)
     if head.startswith(_MATROSKA_MAGIC):
         return _matroska_cut(file, size)
@@ -89,8 +89,10 @@ def _program_stream_cut(file: BinaryIO, size: int) -> bool:
     tail = read_at(file, max(0, size - 2**17), 2**17)
     offset = max(0, tail.rfind(_PACK_START))
     while (offset := tail.find(b"\x00\x00\x01", offset)) >= 0:
-        has_length = tail[offset + 3 : offset + 4] > b"\xba"
-        offset += 6 + int.from_bytes(tail[offset + 4 : offset + 6]) if has_length else 4
+        if tail[offset + 3 : offset + 4] > b"\xba":  # a packet, with its length
+            offset += 6 + int.from_bytes(tail[offset + 4 : offset + 6])
+        else:
+            offset += 12 if tail.startswith(_PACK_START, offset) else 4
         if offset > len(tail):
             return True
     return False
