@@ -11,6 +11,7 @@ from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
 from framequeue.jobs.errors import JobError
+from framequeue.media.heap import release_freed_memory
 from framequeue.media.refusals import MAX_PIXELS, check_pixels, corrupt, truncated
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
@@ -18,6 +19,8 @@ Packet: TypeAlias = "av.Packet[VideoStream]"
 CONTAINERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf")
 # Recognised only to say that they hold no video.
 _AUDIO_CONTAINERS = ("mp3", "wav", "flac", "aac")
+# Each seek frees FFmpeg's parser, whose memory glibc may keep without reusing: 90 kB a seek for H.264.
+_SEEKS_BETWEEN_RELEASES = 100
 _STILLS = Disposition.attached_pic | Disposition.timed_thumbnails
 
 
@@ -73,7 +76,6 @@ class Demuxer:
         for other in self._container.streams:
             if other.index != self.stream.index:
                 other.discard = Discard.all
-        self._fresh = True
 
     def close(self) -> None:
         self._container.close()
@@ -87,21 +89,24 @@ class Demuxer:
 
     def from_start(self) -> Iterator[Packet]:
         """Packets from the first keyframe on: nothing before it can be decoded."""
-        if not self._fresh:  # no seek is sure to reach the very first packet
+        if self.moves:  # no seek is sure to reach the very first packet
             self.close()
             self._open()
+        self._move()
         return dropwhile(lambda packet: not packet.is_keyframe, self._packets())
 
     def from_near(self, place: int, *, in_bytes: bool = False) -> Iterator[Packet]:
         """Packets from about a tick or byte offset. The seek may land late; one that fails gives none."""
-        self._fresh = False
-        self.moves += 1
+        self._move()
         with suppress(av.FFmpegError):
             self._container.seek(place, stream=self.stream, unsupported_byte_offset=in_bytes)
             return self._packets()
         return iter(())
 
-    def _packets(self) -> Iterator[Packet]:
-        self._fresh = False
+    def _move(self) -> None:
         self.moves += 1
+        if self.moves % _SEEKS_BETWEEN_RELEASES == 0:
+            release_freed_memory()
+
+    def _packets(self) -> Iterator[Packet]:
         return (packet for packet in self._container.demux(self.stream) if packet.size)
