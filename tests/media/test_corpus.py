@@ -4,6 +4,7 @@ import json
 from bisect import bisect_right
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -60,3 +61,17 @@ def test_video(path, answer):
 def test_refusal(path, answer):
     with pytest.raises(JobError, match=answer["refuse"]), path.open("rb") as file, open_media(file) as media:
         media.read()
+
+
+@pytest.mark.parametrize("path", sorted(CORPUS.parent.glob("real/videos/*")), ids=lambda path: path.name)
+def test_real_frames_equal_those_of_a_plain_decode(path):
+    with path.open("rb") as file, open_media(file) as video:
+        times = video.pick(6)
+        sampled = [frame.tobytes() for frame in video.read(times)]
+    plain, origin = [], None
+    with av.open(str(path)) as container:
+        for frame in container.decode(video=0):
+            origin = frame.time if origin is None else origin
+            if any(abs(frame.time - origin - time) < 1e-6 for time in times):
+                plain.append(frame.to_ndarray(format="rgb24").tobytes())
+    assert [ours == theirs for ours, theirs in zip(sampled, plain, strict=True)] == [True] * 6

@@ -69,7 +69,6 @@ def test_a_reduced_frame_resizes_to_the_same_picture():
     data = encoded(frames=[texture((1280, 720))], prepare=lambda stream: stream.set_display_rotation(90))
     full, reduced = first_frame(data), first_frame(data, (64, 96))
     assert full.size == (720, 1280)
-    assert 3 * 64 <= reduced.width < 6 * 64
-    assert 3 * 96 <= reduced.height < 6 * 96
+    assert reduced.size == (240, 427)
     assert difference(full.resize((64, 96)), reduced.resize((64, 96))) < 1
     assert first_frame(data, (224, 224)).size == full.size

@@ -107,7 +107,7 @@ def test_a_reduced_picture_resizes_to_the_same_picture(format):
     with open_media(BytesIO(saved(texture((1601, 1003)), format, exif=oriented(6)))) as picture:
         reduced, full = picture.read(shown_at), picture.read()
     assert full.size == (picture.info.width, picture.info.height)
-    assert all(3 * final <= side < 6 * final for side, final in zip(reduced.size, shown_at, strict=True))
+    assert 3 <= min(side / final for side, final in zip(reduced.size, shown_at, strict=True)) < 6
     assert difference(full.resize(shown_at), reduced.resize(shown_at)) < 0.6
 
 

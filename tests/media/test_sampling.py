@@ -179,3 +179,13 @@ def test_an_indexed_video_is_not_read_whole(format):
         assert codes_at(video, video.pick(2)) == [250, 750]
     assert file.bytes_read < len(file.getvalue()) / 8
     assert not file.closed
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scattered_frames_equal_those_of_a_full_decode(kind):
+    data = encoded(kind.split()[0], **KINDS[kind])
+    with open_media(BytesIO(data)) as video:
+        every = [frame.tobytes() for frame in video.read(video.pick(60))]
+        for count in (4, 13):
+            times = video.pick(count)
+            assert [frame.tobytes() for frame in video.read(times)] == [every[round(t * RATE)] for t in times]

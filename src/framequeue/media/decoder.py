@@ -1,124 +1,173 @@
 """Decode chosen frames, and as little else as the codec allows."""
 
+import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import groupby
-from typing import cast
+from itertools import chain, groupby
+from queue import SimpleQueue
+from typing import NamedTuple
 
 import av
-from av.video.codeccontext import VideoCodecContext
 
+from framequeue.media.codec import Codec
 from framequeue.media.demuxer import Demuxer, Packet
 from framequeue.media.indexed_timeline import IndexedTimeline, has_dependable_index
-from framequeue.media.refusals import MAX_PIXELS, corrupt
+from framequeue.media.refusals import corrupt
 from framequeue.media.scanned_timeline import ScannedTimeline
 from framequeue.media.timeline import Timeline
 
 # FFmpeg's own VP8 and VP9 decoders drop the alpha channel.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_MOST_THREADS = 16
+# Groups decoded side by side are held in memory, so only so many, and only small ones.
+_MOST_LANES = 4
+_MOST_FRAMES_AHEAD = 4
+_MOST_BYTES_AHEAD = 2**25
+
+
+class _Group(NamedTuple):
+    keyframe: int
+    wanted: deque[int]  # the ticks still to be given out
 
 
 class Decoder:
     def __init__(self, demuxer: Demuxer) -> None:
         self._demuxer = demuxer
-        self._codec = _configured(demuxer.stream.codec_context)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._cores = min(cores, _MOST_THREADS)
+        packets = _opening_packets(demuxer.from_start())
+        if (keyframe := next(packets, None)) is None:
+            raise corrupt("it holds no keyframe")
+        self._codec = Codec(demuxer.stream.codec_context, keyframe, threads=0)
         # Only a decoded frame tells the rotation, and which frame is really the first.
-        opening, self.first_frame = self._decode_first()
-        tags = {name.lower(): value for name, value in demuxer.stream.metadata.items()}
-        if tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(self._codec.name) in av.codecs_available:
-            with_alpha = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], "r")
-            self._codec = _configured(cast(VideoCodecContext, with_alpha))
-        first = opening if self.first_frame.pts is None else self.first_frame.pts
+        if (frame := next(self._codec.decode(chain([keyframe], packets)), None)) is None:
+            raise corrupt("it holds no whole video frame")
+        self.first_frame = frame
+        opening = keyframe.pts or 0
+        first = opening if frame.pts is None else frame.pts
         self.timeline: Timeline = (
             IndexedTimeline(demuxer, opening, first)
             if has_dependable_index(demuxer)
             else ScannedTimeline(demuxer, first)
         )
+        tags = {name.lower(): value for name, value in demuxer.stream.metadata.items()}
+        if tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(self._codec.name) in av.codecs_available:
+            self._codec = self._codec.copy(threads=0, name=_ALPHA_DECODERS[self._codec.name])
         # Interlaced H.264 may spread a frame over two packets.
-        has_fields = self._codec.name == "h264" and self.first_frame.interlaced_frame
+        has_fields = self._codec.name == "h264" and frame.interlaced_frame
         self._packets_are_frames = not (self.timeline.untimed or has_fields)
-        self._can_skip = _can_skip_unreferenced(self._codec)
 
     def frames_at(self, ticks: Iterable[int]) -> Iterator[av.VideoFrame]:
         """The frame for each of some distinct, ascending ticks of the timeline."""
-        groups = [(keyframe, deque(group)) for keyframe, group in groupby(ticks, self.timeline.keyframe_for)]
-        for keyframe, wanted in groups:
-            while wanted:
-                for frame in self._group(keyframe, wanted):
+        groups = [_Group(key, deque(run)) for key, run in groupby(ticks, self.timeline.keyframe_for)]
+        for group, ready in zip(groups, self._decode_ahead(groups), strict=True):
+            yield from ready
+            while group.wanted:
+                for frame in self._decode_group(*group):
                     moves = self._demuxer.moves
                     yield frame
                     if self._demuxer.moves != moves:  # the caller picked or read other frames meanwhile
                         break
 
-    def _decode_first(self) -> tuple[int, av.VideoFrame]:
-        opening = shown = None
-        for packet in self._demuxer.from_start():
-            tick = packet.pts or 0
-            opening = tick if opening is None else opening
-            if shown is not None and tick > shown:
-                break
-            if frames := self._codec.decode(packet):
-                return opening, frames[0]
-            if shown is None and not packet.is_discard:
-                shown = tick
-        frames = self._codec.decode(None)
-        if opening is None or not frames:
-            raise corrupt("it holds no whole video frame")
-        return opening, frames[0]
+    def _decode_ahead(self, groups: Sequence[_Group]) -> Iterator[list[av.VideoFrame]]:
+        """For each group, those of its frames that a pool of decoders has ready.
 
-    def _group(self, keyframe: int, wanted: deque[int]) -> Iterator[av.VideoFrame]:
+        A keyframe is most of the work for a lone frame, and FFmpeg's own threads cannot share that.
+        """
+        lanes = min(self._cores, len(groups), _MOST_LANES)
+        if lanes < 2 or not (self._packets_are_frames and self._codec.can_be_copied):
+            yield from ([] for _ in groups)
+            return
+        idle: SimpleQueue[Codec] = SimpleQueue()
+        for _ in range(lanes):
+            idle.put(self._codec.copy(threads=self._cores // lanes))
+
+        def decode(packets: list[Packet], wanted: deque[int]) -> list[av.VideoFrame]:
+            codec = idle.get()
+            try:
+                return list(_exact_frames(codec, packets, wanted)) if packets else []
+            finally:
+                idle.put(codec)
+
+        with ThreadPoolExecutor(lanes) as pool:
+            running: deque[Future[list[av.VideoFrame]]] = deque()
+            for group in groups:
+                running.append(pool.submit(decode, self._packets_if_few(*group), group.wanted))
+                if len(running) == 2 * lanes:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+
+    def _packets_if_few(self, keyframe: int, wanted: deque[int]) -> list[Packet]:
+        if len(wanted) > _MOST_FRAMES_AHEAD:
+            return []
+        packets, size = [], 0
+        for packet in _up_to_last(self.timeline.packets_from(keyframe), set(wanted)):
+            packets.append(packet)
+            if (size := size + packet.size) > _MOST_BYTES_AHEAD:
+                return []
+        return packets
+
+    def _decode_group(self, keyframe: int, wanted: deque[int]) -> Iterator[av.VideoFrame]:
         """Take ticks from `wanted` as their frames are found, trying the cheapest way first."""
         if self._packets_are_frames:
-            with suppress(av.InvalidDataError):
-                packets = self._needed(self.timeline.packets_from(keyframe), set(wanted))
-                yield from _exact_frames(self._decode(packets), wanted)
+            packets = _up_to_last(self.timeline.packets_from(keyframe), set(wanted))
+            yield from _exact_frames(self._codec, packets, wanted)
         if wanted:
             with suppress(av.InvalidDataError):
-                yield from _frames_on_screen(self._decode(self.timeline.packets_from(keyframe)), wanted)
+                yield from _frames_on_screen(self._every_frame_from(keyframe), wanted)
         if wanted:  # these frames lean on the group before
-            earlier = self.timeline.keyframe_for(keyframe - 1)
-            yield from _frames_on_screen(self._decode(self.timeline.packets_from(earlier)), wanted)
+            yield from _frames_on_screen(
+                self._every_frame_from(self.timeline.keyframe_for(keyframe - 1)), wanted
+            )
         if wanted:
             raise corrupt("some of its frames are missing")
 
-    def _needed(self, packets: Iterator[Packet], unsent: set[int]) -> Iterator[Packet]:
-        """Stop at the last wanted packet, and have the decoder pass over frames that no other refers to."""
-        for packet in packets:
-            is_wanted = packet.pts in unsent and not packet.is_discard
-            if self._can_skip:
-                self._codec.skip_frame = "DEFAULT" if is_wanted else "NONREF"
-            yield packet
-            if is_wanted:
-                unsent -= {packet.pts}
-            if not unsent:
-                return
-
-    def _decode(self, packets: Iterator[Packet]) -> Iterator[tuple[int, av.VideoFrame]]:
-        """Frames with their ticks, in the order shown."""
-        timeline = self.timeline
-        self._codec.flush_buffers()
-        self._codec.skip_frame = "DEFAULT"
-        for packet in packets:
-            for frame in self._codec.decode(packet):
-                if (tick := frame.dts if timeline.untimed else frame.pts) is not None:
-                    yield tick, frame
-        held = self._codec.decode(None)
-        if timeline.untimed:  # no packet pushed these out, but they can only be the video's last
-            yield from zip(timeline.span_at(timeline.end).frames[-len(held) :], held, strict=False)
-        else:
-            yield from ((frame.pts, frame) for frame in held if frame.pts is not None)
+    def _every_frame_from(self, keyframe: int) -> Iterator[tuple[int, av.VideoFrame]]:
+        untimed = self.timeline.untimed
+        last = []
+        for frame in self._codec.decode(self.timeline.packets_from(keyframe)):
+            if (tick := frame.dts if untimed else frame.pts) is not None:
+                yield tick, frame
+            elif untimed:  # no packet pushed it out of the decoder, so it is among the video's last
+                last.append(frame)
+        if last:
+            yield from zip(self.timeline.span_at(keyframe).frames[-len(last) :], last, strict=False)
 
 
-def _exact_frames(
-    decoded: Iterator[tuple[int, av.VideoFrame]], wanted: deque[int]
-) -> Iterator[av.VideoFrame]:
-    for tick, frame in decoded:
-        if tick == wanted[0]:
-            wanted.popleft()
-            yield frame
-        if not wanted or tick > wanted[0]:
+def _opening_packets(packets: Iterator[Packet]) -> Iterator[Packet]:
+    """Up to the first packet that is shown, and those after it that are shown before it."""
+    shown = None
+    for packet in packets:
+        if shown is not None and (packet.pts is None or packet.pts > shown):
             return
+        yield packet
+        if shown is None and not packet.is_discard:
+            shown = packet.pts or 0
+
+
+def _up_to_last(packets: Iterator[Packet], unsent: set[int]) -> Iterator[Packet]:
+    for packet in packets:
+        yield packet
+        if packet.pts is not None and not packet.is_discard:
+            unsent.discard(packet.pts)
+        if not unsent:
+            return
+
+
+def _exact_frames(codec: Codec, packets: Iterable[Packet], wanted: deque[int]) -> Iterator[av.VideoFrame]:
+    """Stop at the first wanted frame that is missing or damaged, and leave it and the rest in `wanted`."""
+    with suppress(av.InvalidDataError):
+        for frame in codec.decode(packets, only=set(wanted)):
+            if frame.is_corrupt:
+                return
+            if frame.pts == wanted[0]:
+                wanted.popleft()
+                yield frame
+            if not wanted or frame.pts is None or frame.pts > wanted[0]:
+                return
 
 
 def _frames_on_screen(
@@ -138,17 +187,3 @@ def _frames_on_screen(
     while wanted and previous is not None:
         wanted.popleft()
         yield previous
-
-
-def _configured(codec: VideoCodecContext) -> VideoCodecContext:
-    codec.thread_type = av.codec.context.ThreadType.AUTO
-    codec.options = {"max_pixels": str(MAX_PIXELS)}
-    return codec
-
-
-def _can_skip_unreferenced(codec: VideoCodecContext) -> bool:
-    if codec.name == "hevc":
-        # With temporal layers, a higher layer may refer to a "non-reference" frame. hvcC counts the layers.
-        config = codec.extradata or b""
-        return len(config) > 21 and config[0] == 1 and (config[21] >> 3) & 7 == 1
-    return codec.name in ("h264", "mpeg1video", "mpeg2video")

@@ -8,7 +8,7 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
 from framequeue.media.colour import ColourTags, to_srgb
-from framequeue.media.geometry import Size, least_stored_size, reduction_factors, turned
+from framequeue.media.geometry import Size, least_stored_size, reduced, turned
 from framequeue.media.refusals import check_pixels
 
 # By whether the display matrix swaps the axes, then whether it reverses the stored x and y.
@@ -24,7 +24,7 @@ _TURNS = {
 # The H.273 matrix codes that swscale converts as tagged. It refuses the rest, reserved values among them.
 _KNOWN_MATRICES = (0, 1, 4, 5, 6, 7, 9)
 _BT2020_CONSTANT_LUMINANCE = 10
-_SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 class Display:
@@ -38,23 +38,22 @@ class Display:
         check_pixels(*self.size)
 
     def show(self, frame: av.VideoFrame, shown_at: Size | None) -> Image.Image:
-        width, height = self._stored_size
-        if shown_at:
-            across, down = reduction_factors(self._stored_size, least_stored_size(shown_at, self._turn))
-            width, height = width // across, height // down
-        has_alpha = any(component.is_alpha for component in frame.format.components)
+        components = frame.format.components
+        # Plain 8-bit video takes FFmpeg's default conversion: ten times as fast, and what other readers give.
+        is_plain = components[0].bits <= 8 and (frame.width, frame.height) == self._stored_size
         plane = self._reformatter.reformat(
             frame,
-            width,
-            height,
+            *self._stored_size,
             "rgba",
             src_colorspace=_substitute_matrix(frame),
-            interpolation=_SCALING,
+            interpolation=None if is_plain else _ACCURATE,
             threads=1,
         ).planes[0]
-        mode, layout = ("RGBA", "RGBA") if has_alpha else ("RGB", "RGBX")
+        mode, layout = ("RGBA", "RGBA") if any(part.is_alpha for part in components) else ("RGB", "RGBX")
         rows = (layout, abs(plane.line_size), -1 if plane.line_size < 0 else 1)
-        image = Image.frombytes(mode, (width, height), memoryview(plane), "raw", *rows)
+        image = Image.frombytes(mode, self._stored_size, memoryview(plane), "raw", *rows)
+        if shown_at:
+            image = reduced(image, least_stored_size(shown_at, self._turn))
         image = to_srgb(image, tags=ColourTags(frame.color_primaries, frame.color_trc))
         return image if self._turn is None else image.transpose(self._turn)
 

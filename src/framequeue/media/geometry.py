@@ -1,6 +1,6 @@
 """Sizes: before and after turning upright, and how far a picture may be reduced."""
 
-from PIL.Image import Transpose
+from PIL.Image import Image, Resampling, Transpose
 
 Size = tuple[int, int]
 
@@ -20,5 +20,17 @@ def least_stored_size(shown_at: Size, turn: Transpose | None) -> Size:
     return width * REDUCTION_MARGIN, height * REDUCTION_MARGIN
 
 
-def reduction_factors(size: Size, least: Size) -> Size:
-    return max(1, size[0] // least[0]), max(1, size[1] // least[1])
+def reduced(image: Image, least: Size, extent: tuple[float, float] | None = None) -> Image:
+    """Average whole blocks of pixels, down to no less than `least`.
+
+    `extent` is the picture's true size, where an earlier reduction rounded it up.
+    """
+    width, height = extent or image.size
+    factor = max(1, min(image.width // least[0], image.height // least[1]))
+    if factor > 1:
+        image = image.reduce(factor)
+    # Left in, the part of a pixel that rounding up added would shift the picture.
+    extent = (width / factor, height / factor)
+    return (
+        image if extent == image.size else image.resize(image.size, Resampling.BICUBIC, box=(0, 0, *extent))
+    )

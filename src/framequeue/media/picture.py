@@ -10,7 +10,7 @@ from framequeue.jobs.media import MediaInfo
 from framequeue.media.boxes import nested_boxes, read_at
 from framequeue.media.colour import ColourTags, to_srgb
 from framequeue.media.depth import to_8_bit
-from framequeue.media.geometry import Size, least_stored_size, reduction_factors, turned
+from framequeue.media.geometry import Size, least_stored_size, reduced, turned
 from framequeue.media.refusals import MAX_PIXELS, check_pixels, corrupt, refusing_bad_content
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM")
@@ -55,7 +55,7 @@ class Picture:
         with refusing_bad_content():
             # Pillow decodes an opened picture once, at one scale.
             source, self._unread = self._unread or self._open(), None
-            image = _decode_reduced(source, least) if least else _decode(source)
+            image = _decode(source, least)
             image = to_srgb(image, source.info.get("icc_profile"), self._tags)
             if self._turn is not None:
                 image = image.transpose(self._turn)
@@ -75,23 +75,11 @@ class Picture:
         return image
 
 
-def _decode(image: Image.Image) -> Image.Image:
+def _decode(image: Image.Image, least: Size | None) -> Image.Image:
+    drafted = image.draft(None, least) if least else None
     image.load()
-    return to_8_bit(image)
-
-
-def _decode_reduced(image: Image.Image, least: Size) -> Image.Image:
-    drafted = image.draft(None, least)
-    image = _decode(image)
-    width, height = drafted[1][2:] if drafted else image.size
-    across, down = reduction_factors(image.size, least)
-    if (across, down) != (1, 1):
-        image = image.reduce((across, down))
-    # Both reductions round the size up. Left in, that part of a pixel would shift the picture.
-    extent = (width / across, height / down)
-    if extent != image.size:
-        image = image.resize(image.size, Image.Resampling.BICUBIC, box=(0, 0, *extent))
-    return image
+    image = to_8_bit(image)
+    return reduced(image, least, drafted[1][2:] if drafted else None) if least else image
 
 
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
