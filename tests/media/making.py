@@ -26,9 +26,7 @@ def texture(size):
     """Coarse colour, which shows a shift, under fine grain, which shows aliasing."""
     chance = np.random.default_rng(0)
     coarse = Image.fromarray(chance.integers(0, 200, (24, 24, 3), np.uint8)).resize(size)
-    return Image.fromarray(
-        np.asarray(coarse) // 5 * 4 + chance.integers(0, 40, (size[1], size[0], 1), np.uint8)
-    )
+    return Image.fromarray(np.asarray(coarse) // 5 * 4 + chance.integers(0, 40, (size[1], size[0], 1), np.uint8))
 
 
 def in_hdr(image, transfer):
@@ -80,9 +78,7 @@ def first_frame(data, shown_at=None):
         return next(video.read([0.0], shown_at))
 
 
-def encoded(
-    format="mp4", codec="libx264", frames=None, *, muxing=None, prepare=None, options=None, **settings
-):
+def encoded(format="mp4", codec="libx264", frames=None, *, muxing=None, prepare=None, options=None, **settings):
     """A video of `frames` (pictures or PyAV frames; sixty cards by default). `settings` go to the encoder."""
     frames = [card(code) for code in range(60)] if frames is None else frames
     with NamedTemporaryFile() as file, av.open(file.name, "w", format, options=muxing) as container:
@@ -94,9 +90,7 @@ def encoded(
             prepare(stream)
         for number, frame in enumerate(frames):
             if isinstance(frame, Image.Image):
-                frame = av.VideoFrame.from_ndarray(
-                    np.asarray(frame), "rgba" if frame.mode == "RGBA" else "rgb24"
-                )
+                frame = av.VideoFrame.from_ndarray(np.asarray(frame), "rgba" if frame.mode == "RGBA" else "rgb24")
             frame.pts, frame.time_base = frame.pts or number, 1 / Fraction(stream.codec_context.framerate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -97,9 +97,7 @@ def with_edits(mp4, edits):
     (delay,) = struct.unpack_from(">i", data, at + 8)
     (clock,) = struct.unpack_from(">I", data, data.rindex(b"mdhd") + 16)
     (movie_clock,) = struct.unpack_from(">I", data, data.rindex(b"mvhd") + 16)
-    entries = [
-        (length * movie_clock // RATE, delay + start * clock // RATE, 1 << 16) for start, length in edits
-    ]
+    entries = [(length * movie_clock // RATE, delay + start * clock // RATE, 1 << 16) for start, length in edits]
     data[at : at + 16] = struct.pack(">I", len(edits)) + b"".join(struct.pack(">3I", *e) for e in entries)
     for box in (b"elst", b"edts", b"trak", b"moov"):
         at = data.rindex(box) - 4

@@ -1,5 +1,7 @@
 """Failures with a stable code and a message that a user can act on."""
 
+from pydantic import ValidationError
+
 
 class JobError(Exception):
     """A fault of the request or its input: trying again would give the same answer."""
@@ -15,3 +17,18 @@ class JobError(Exception):
 
 class PassingError(JobError):
     """A fault of the surroundings, such as a store that is away: worth another try later."""
+
+
+class SetupError(Exception):
+    """The installation or its settings are wrong; the message says what to change."""
+
+
+def explain(error: ValidationError, *root: str) -> str:
+    """One line that names each wrong field."""
+    faults = []
+    for fault in error.errors(include_url=False):
+        place = ".".join(str(step) for step in (*root, *fault["loc"]))
+        reason = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"]
+        reason = reason.removeprefix("Value error, ")
+        faults.append(f"{place}: {reason}" if place else reason)
+    return "; ".join(faults[:10])

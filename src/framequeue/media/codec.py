@@ -45,9 +45,7 @@ class Codec:
             setattr(context, setting, getattr(self._context, setting))
         return type(self)(context, self._keyframe, threads)
 
-    def decode(
-        self, packets: Iterable[Packet], only: Collection[int] | None = None
-    ) -> Iterator[av.VideoFrame]:
+    def decode(self, packets: Iterable[Packet], only: Collection[int] | None = None) -> Iterator[av.VideoFrame]:
         """Frames in the order shown. Those not in `only` are skipped if nothing refers to them."""
         self._context.flush_buffers()
         for packet in packets:

@@ -119,9 +119,7 @@ class Decoder:
             with suppress(av.InvalidDataError):
                 yield from _frames_on_screen(self._every_frame_from(keyframe), wanted)
         if wanted:  # these frames lean on the group before
-            yield from _frames_on_screen(
-                self._every_frame_from(self.timeline.keyframe_for(keyframe - 1)), wanted
-            )
+            yield from _frames_on_screen(self._every_frame_from(self.timeline.keyframe_for(keyframe - 1)), wanted)
         if wanted:
             raise corrupt("some of its frames are missing")
 
@@ -170,9 +168,7 @@ def _exact_frames(codec: Codec, packets: Iterable[Packet], wanted: deque[int]) -
                 return
 
 
-def _frames_on_screen(
-    decoded: Iterator[tuple[int, av.VideoFrame]], wanted: deque[int]
-) -> Iterator[av.VideoFrame]:
+def _frames_on_screen(decoded: Iterator[tuple[int, av.VideoFrame]], wanted: deque[int]) -> Iterator[av.VideoFrame]:
     """Where a packet gives no frame of its own, the frame before it stays on screen."""
     previous = None
     for tick, frame in decoded:

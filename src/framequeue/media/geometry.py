@@ -31,6 +31,4 @@ def reduced(image: Image, least: Size, extent: tuple[float, float] | None = None
         image = image.reduce(factor)
     # Left in, the part of a pixel that rounding up added would shift the picture.
     extent = (width / factor, height / factor)
-    return (
-        image if extent == image.size else image.resize(image.size, Resampling.BICUBIC, box=(0, 0, *extent))
-    )
+    return image if extent == image.size else image.resize(image.size, Resampling.BICUBIC, box=(0, 0, *extent))

@@ -68,9 +68,7 @@ class Picture:
         try:
             image = Image.open(self._file, formats=[name for name in FORMATS if name in Image.OPEN])
         except UnidentifiedImageError as error:
-            raise corrupt(
-                "it is not an image with a readable header and a supported kind of pixel"
-            ) from error
+            raise corrupt("it is not an image with a readable header and a supported kind of pixel") from error
         check_pixels(*image.size)
         return image
 

@@ -28,9 +28,7 @@ class Video:
         width, height = self._display.size
         self.info = MediaInfo(kind="video", width=width, height=height, duration=self._duration)
 
-    def pick(
-        self, count: int, start: float = 0.0, end: float | None = None, *, keyframes: bool = False
-    ) -> list[float]:
+    def pick(self, count: int, start: float = 0.0, end: float | None = None, *, keyframes: bool = False) -> list[float]:
         """When the frames appear that are on screen at the midpoints of `count` equal parts of [start, end).
 
         With `keyframes`, each is the nearest keyframe in that window, if the window has one.
@@ -39,9 +37,7 @@ class Video:
         if not 0 <= start < stop:
             asked = f"from {start:g} s" + ("" if end is None else f" to {end:g} s")
             raise JobError("invalid_range", f"There is no video {asked}: it lasts {self._duration:g} s.")
-        window = [
-            self._timeline.first + math.ceil(t * self._ticks_per_second - _ROUNDING) for t in (start, stop)
-        ]
+        window = [self._timeline.first + math.ceil(t * self._ticks_per_second - _ROUNDING) for t in (start, stop)]
         ticks = []
         with refusing_bad_content():
             for part in range(count):

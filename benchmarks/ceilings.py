@@ -1,0 +1,78 @@
+"""What the model and the processor can do with no server around them. Rates are pictures a second."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import transformers
+
+from framequeue.backends.cpu.machine import cores
+from framequeue.backends.devices import open_backend
+from framequeue.catalog import Entry
+from framequeue.models import Frames, Request, sample_pictures
+from framequeue.models.matching import EmbedParams
+from framequeue.settings import Settings
+
+BATCH = 8
+FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def fastest(work: Callable[[], object], repeats: int) -> float:
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds)
+
+
+def _int8_product(rows: int, inner: int, columns: int) -> Callable[[], object]:
+    left = torch.randint(0, 255, (rows, inner), dtype=torch.uint8)
+    right = torch.ops.onednn.qlinear_prepack(torch.randint(-63, 64, (columns, inner), dtype=torch.int8), [rows, inner])
+    scales, zeros = torch.ones(columns), torch.zeros(columns, dtype=torch.int64)
+    arguments = (left, 1.0, 0, right, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
+    return partial(torch.ops.onednn.qlinear_pointwise, *arguments)
+
+
+def _float_product(dtype: torch.dtype, rows: int, inner: int, columns: int) -> Callable[[], object]:
+    return partial(torch.nn.functional.linear, *(torch.randn(n, inner).to(dtype) for n in (rows, columns)))
+
+
+def matrix_ceilings(entry: Entry) -> dict[str, float]:
+    """If a picture cost only the linear layers of its encoder."""
+    config = transformers.AutoConfig.from_pretrained(entry.source, revision=entry.revision).vision_config
+    rows, width, wide = (
+        BATCH * (config.image_size // config.patch_size) ** 2,
+        config.hidden_size,
+        config.intermediate_size,
+    )
+    shapes = [(width, 3 * width), (width, width), (width, wide), (wide, width)]
+    torch.set_num_threads(cores())
+    products = {"int8": _int8_product, "fp32": partial(_float_product, torch.float32)}
+    return {
+        name: BATCH / config.num_hidden_layers / sum(fastest(product(rows, *shape), 20) for shape in shapes)
+        for name, product in products.items()
+    }
+
+
+def plain_transformers(entry: Entry) -> dict[str, float]:
+    """On ready tensors, in each float type that a first look does not show to be hopeless here."""
+    looks = {name: fastest(_float_product(dtype, 256, 768, 768), 5) for name, dtype in FLOATS.items()}
+    rates = {}
+    for name, dtype in FLOATS.items():
+        if looks[name] < 3 * min(looks.values()) or name == "fp32":
+            model = transformers.SiglipVisionModel.from_pretrained(entry.source, revision=entry.revision, dtype=dtype)
+            pixels = torch.randn(BATCH, 3, model.config.image_size, model.config.image_size).to(dtype)
+            with torch.inference_mode():
+                rates[name] = BATCH / fastest(partial(model, pixels), 4)
+    return rates
+
+
+def our_model(entry: Entry) -> tuple[str, float]:
+    model = entry.import_class()(entry)
+    model.load(backend := open_backend(entry, Settings(), lambda step: None))
+    pictures = sample_pictures(model.size, BATCH)[:, np.newaxis]
+    batch = [model.prepare(Request("embed", EmbedParams(), [Frames("image", x, None)])) for x in pictures]
+    return backend.precisions["picture tower"], BATCH / fastest(partial(model.run, batch), 6)

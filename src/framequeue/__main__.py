@@ -1,0 +1,3 @@
+from framequeue.cli.main import main
+
+main()

@@ -1,0 +1,44 @@
+"""Puts the routes together."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI
+
+from framequeue.api import health, jobs, uploads
+from framequeue.api.compat import embeddings
+from framequeue.api.guard import Guard
+from framequeue.api.problems import DOCUMENTED, handle_errors
+from framequeue.api.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        stop = threading.Event()
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=service.waiters.listen_until, args=[stop, loop], daemon=True).start()
+        # Jobs must expire and come back even when no worker is left to see to it.
+        threading.Thread(target=service.queue.sweep_until, args=[stop], daemon=True).start()
+        yield
+        stop.set()
+
+    app = FastAPI(
+        title="framequeue",
+        version=version("framequeue"),
+        summary="A job queue for vision models. If the service has a key, send `Authorization: Bearer KEY`.",
+        lifespan=lifespan,
+        responses=DOCUMENTED,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service = service
+    for routes in (jobs, uploads, health, embeddings):
+        app.include_router(routes.router)
+    handle_errors(app)
+    key = service.settings.key
+    app.add_middleware(Guard, key=key.get_secret_value() if key else None, activity=service.activity)
+    return app

@@ -1,0 +1,119 @@
+"""The files that come with one request: streamed into the store, and removed again if no job takes them."""
+
+import asyncio
+import base64
+import binascii
+import hashlib
+import logging
+from urllib.parse import unquote_to_bytes
+
+from fastapi import Request
+
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.job import new_id
+from framequeue.jobs.request import MAX_FRAMES
+from framequeue.store.blobs import Blobs, check_size
+from framequeue.store.sources import STORED
+from framequeue.tasks.submission import StoredFile
+
+log = logging.getLogger(__name__)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """The whole body, for the formats that cannot stream."""
+    chunks, size = [], 0
+    declared = int(request.headers.get("content-length", 0))
+    if declared <= limit:
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                break
+    if max(size, declared) > limit:
+        raise JobError("too_large", f"this body may take {limit} bytes; send large files in a form or by /v1/uploads")
+    return b"".join(chunks)
+
+
+class IncomingFile:
+    """Holds at most one part of a file in memory."""
+
+    def __init__(self, blobs: Blobs, key: str, limit: int) -> None:
+        self.key = key
+        self.size = 0
+        self.digest = hashlib.sha256()
+        self._writer = blobs.writer(key)
+        self._part_bytes = blobs.part_bytes
+        self._limit = limit
+        self._buffer = bytearray()
+
+    async def write(self, data: bytes | memoryview) -> None:
+        self.size += len(data)
+        check_size(self.size, self._limit)
+        self._buffer += data
+        if len(self._buffer) >= self._part_bytes:
+            await asyncio.to_thread(self._flush, last=False)
+
+    async def commit(self) -> None:
+        await asyncio.to_thread(self._flush, last=True)
+
+    async def abort(self) -> None:
+        await asyncio.to_thread(self._writer.abort)
+
+    def _flush(self, *, last: bool) -> None:
+        part, self._buffer = self._buffer, bytearray()
+        self.digest.update(part)
+        (self._writer.commit if last else self._writer.write)(part)
+
+
+class Intake:
+    def __init__(self, blobs: Blobs, limit: int) -> None:
+        self.id = new_id()
+        self.files: list[StoredFile] = []
+        self.keep = False  # Set once a job may own the files.
+        self._blobs = blobs
+        self._limit = limit
+        self._begun: list[IncomingFile] = []
+
+    async def __aenter__(self) -> "Intake":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self.keep:
+            return
+        try:
+            for file in self._begun:
+                await file.abort()
+                await asyncio.to_thread(self._blobs.delete, file.key)
+        except JobError as error:
+            log.warning("the files of a refused request stay in the store: %s", error)
+
+    def begin(self) -> IncomingFile:
+        if len(self._begun) == MAX_FRAMES:
+            raise JobError("too_large", f"a request may carry {MAX_FRAMES} files")
+        self._begun.append(IncomingFile(self._blobs, f"inputs/{self.id}.{len(self._begun)}", self._limit))
+        return self._begun[-1]
+
+    async def finish(self, file: IncomingFile, name: str) -> str:
+        """Gives the file's address."""
+        await file.commit()
+        self.files.append(StoredFile(file.key, file.digest.hexdigest(), name))
+        return STORED + file.key
+
+    async def add(self, data: bytes, name: str = "") -> str:
+        file = self.begin()
+        await file.write(data)
+        return await self.finish(file, name)
+
+    async def add_data_url(self, url: str) -> str:
+        """Media never passes through Redis, so a data address becomes a file like any other."""
+        header, comma, content = url.partition(",")
+        if not comma:
+            raise JobError("invalid_input", "a data address is data:TYPE;base64,CONTENT")
+        data = unquote_to_bytes(content)
+        if header.lower().endswith(";base64"):
+            try:
+                # Wrapped lines, the URL-safe alphabet and missing padding are all common.
+                text = b"".join(data.split()).rstrip(b"=")
+                data = base64.b64decode(text + b"=" * (-len(text) % 4), altchars=b"-_", validate=True)
+            except binascii.Error as error:
+                raise JobError("invalid_input", f"the data address is not base64: {error}") from error
+        return await self.add(data, header[len("data:") :])

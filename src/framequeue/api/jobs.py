@@ -1,0 +1,112 @@
+"""/v1/jobs"""
+
+import asyncio
+import re
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from framequeue.api import views
+from framequeue.api.forms import read_job_request
+from framequeue.api.service import Served, no_such_job, unfinished
+from framequeue.jobs.job import Job, JobSummary, Status
+from framequeue.jobs.request import JobRequest
+
+LONGEST_WAIT_SECONDS = 600
+JSON = "application/json"
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+Prefer = Annotated[
+    list[str] | None,
+    Header(description=f"`wait=N` holds the reply until the job ends, for N seconds at most ({LONGEST_WAIT_SECONDS})."),
+]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(max_length=255, description="The same request with the same key acts once in 24 hours."),
+]
+
+
+class JobPage(BaseModel):
+    jobs: list[JobSummary]
+    next: str | None = Field(description="Pass it as `after` for the next page. Only null means the end.")
+
+
+def _wait_seconds(prefer: list[str] | None) -> float:
+    """A bare `wait`, as Replicate's clients send it, is a minute."""
+    found = re.search(r'(?i)(?:^|[,;])\s*wait\b(?:\s*=\s*"?(\d+(?:\.\d+)?))?', ",".join(prefer or ()))
+    return min(float(found[1] or 60), LONGEST_WAIT_SECONDS) if found else 0
+
+
+def _request_body() -> dict[str, Any]:
+    """The route reads its own body, so that uploads stream; this says what it takes."""
+    schema = JobRequest.model_json_schema()
+    schema["properties"]["inputs"]["items"] = schema.pop("$defs")["Input"]
+    texts = {"type": "array", "items": {"type": "string"}}
+    form = {name: field for name, field in schema["properties"].items() if name != "inputs"} | {
+        "file": {"type": "array", "items": {"type": "string", "format": "binary"}},
+        "url": texts,
+        "text": texts,
+    }
+    content = {
+        JSON: {"schema": schema},
+        "multipart/form-data": {"schema": {"type": "object", "required": ["task"], "properties": form}},
+    }
+    return {"requestBody": {"required": True, "content": content}}
+
+
+@router.post(
+    "",
+    status_code=202,
+    response_model=Job,
+    responses={200: {"model": Job, "description": "The job has ended"}},
+    openapi_extra=_request_body(),
+)
+async def submit_job(
+    request: Request, service: Served, prefer: Prefer = None, idempotency_key: IdempotencyKey = None
+) -> Response:
+    async with service.intake() as intake:
+        id = await service.submit(await read_job_request(request, intake), intake, idempotency_key)
+    wait = _wait_seconds(prefer)
+    record = await service.record(id, wait)
+    status = 200 if wait and not unfinished(record) else 202
+    return Response(await service.view(id, record), status, {"Location": f"/v1/jobs/{id}"}, JSON)
+
+
+@router.get("", response_model=JobPage)
+async def list_jobs(
+    service: Served,
+    status: Status | None = None,
+    model: str = "",
+    task: str = "",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+    after: str = "",
+) -> Response:
+    """Newest first, without results."""
+    records, cursor = await asyncio.to_thread(service.queue.records.page, after, limit, status or "", model, task)
+    workers = await service.workers()
+    jobs = [views.summary(id, record, workers) for id, record in records.items()]
+    return Response(views.encode({"jobs": jobs, "next": cursor or None}), media_type=JSON)
+
+
+@router.get("/{id}", response_model=Job)
+async def get_job(id: str, service: Served, prefer: Prefer = None) -> Response:
+    record = await service.record(id, _wait_seconds(prefer))
+    return Response(await service.view(id, record), media_type=JSON)
+
+
+@router.post("/{id}/cancel", response_model=Job)
+async def cancel_job(id: str, service: Served) -> Response:
+    """A job that has already ended stays as it is; its `status` says so."""
+    record = await asyncio.to_thread(service.queue.records.cancel, id)
+    if record is None:
+        raise no_such_job(id)
+    return Response(await service.view(id, record), media_type=JSON)
+
+
+@router.delete("/{id}", status_code=204)
+async def delete_job(id: str, service: Served) -> None:
+    """Removes the job, its result and the files that came with it. An unfinished job is stopped."""
+    if not await asyncio.to_thread(service.queue.delete, id):
+        raise no_such_job(id)

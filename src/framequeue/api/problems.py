@@ -1,0 +1,88 @@
+"""Errors as RFC 9457 problem documents."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+import msgpack
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from redis import RedisError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from framequeue.jobs.errors import JobError, PassingError
+
+log = logging.getLogger(__name__)
+
+MEDIA_TYPE = "application/problem+json"
+STATUS_BY_CODE = {
+    "malformed_request": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "input_refused": 403,
+    "not_found": 404,
+    "too_large": 413,
+    "internal_error": 500,
+    "model_error": 500,
+    "crashed": 500,
+    "model_unavailable": 503,
+    "expired": 503,
+}
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    status: {
+        "description": "A problem document",
+        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
+    }
+    for status in ("4XX", "5XX")
+}
+
+
+def _respond(path: str, status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
+    detail = detail.encode(errors="replace").decode()
+    if path.startswith("/compat/"):  # Its clients expect one msgpack string.
+        return Response(msgpack.packb(detail), status, headers, "application/msgpack")
+    document = Problem(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)
+    return Response(document.model_dump_json(), status, headers, MEDIA_TYPE)
+
+
+def problem(path: str, error: JobError) -> Response:
+    status = 503 if isinstance(error, PassingError) else STATUS_BY_CODE.get(error.code, 422)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}.get(status)
+    return _respond(path, status, error.code, error.message, headers)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    match error:
+        case JobError():
+            return problem(path, error)
+        case HTTPException(status_code=status):
+            return _respond(path, status, HTTPStatus(status).name.lower(), error.detail, error.headers)
+        case RequestValidationError():
+            faults = (f"{'.'.join(map(str, x['loc'][1:])) or 'body'}: {x['msg']}" for x in error.errors())
+            return problem(path, JobError("invalid_request", "; ".join(faults)))
+        case RedisError():
+            log.warning("Redis failed: %s", error)
+            return problem(path, PassingError("redis_unavailable", "Redis is not available; try again"))
+        case ClientDisconnect():
+            return problem(path, JobError("malformed_request", "the client hung up"))
+        case _:
+            return problem(path, JobError("internal_error", "the server failed; its log has the cause"))
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (JobError, HTTPException, RequestValidationError, RedisError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _handle)

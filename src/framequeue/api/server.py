@@ -1,0 +1,55 @@
+"""Runs the API on a socket."""
+
+import socket
+from types import FrameType
+
+import uvicorn
+
+from framequeue.api.app import create_app
+from framequeue.api.guard import is_loopback
+from framequeue.api.service import Service
+from framequeue.jobs.errors import SetupError
+from framequeue.settings import Settings
+
+STOP_PATIENCE_SECONDS = 5
+
+
+def listen(host: str, port: int, settings: Settings) -> socket.socket:
+    if not settings.key and not is_loopback(host):
+        raise SetupError(f"listening on {host} needs a key: set FRAMEQUEUE_KEY to a long random secret")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {host} port {port}: {error.strerror}; choose another with --port"
+        ) from error
+
+
+def address(listener: socket.socket) -> str:
+    """Where a client on this machine finds it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        super().__init__(
+            uvicorn.Config(
+                create_app(service),
+                log_config=None,
+                access_log=False,  # It would hold the signatures of upload addresses.
+                server_header=False,
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=STOP_PATIENCE_SECONDS,
+            )
+        )
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, this does not raise the signal again: the caller has more to stop."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.waiters.close()
+        await super().shutdown(sockets)

@@ -1,0 +1,56 @@
+"""Job records as clients see them."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+from framequeue.jobs.workers import WorkerInfo
+from framequeue.store.records import Record
+
+NO_OUTCOME = b'{"result":null,"media":[]}'
+
+
+def _moment(microseconds: bytes | None) -> datetime | None:
+    return datetime.fromtimestamp(int(microseconds) / 1e6, UTC) if microseconds else None
+
+
+def _why_waiting(record: Record, workers: list[WorkerInfo]) -> str:
+    model = record["model"].decode()
+    if "setback" in record:
+        return f"it will be tried again after a fault: {orjson.loads(record['setback'])['message']}"
+    workers = [worker for worker in workers if worker.model == model]
+    if not workers:
+        return f"no worker is running {model}; `framequeue serve` or `framequeue worker --model {model}` starts one"
+    best = min(workers, key=lambda worker: ("ready", "loading", "failed").index(worker.state))
+    if best.state == "ready":
+        return f"it is in the queue of {model}"
+    return f"{model} is loading: {best.detail}" if best.state == "loading" else f"its worker failed: {best.detail}"
+
+
+def summary(id: str, record: Record, workers: list[WorkerInfo]) -> dict[str, Any]:
+    """The fields of `JobSummary`. Stored JSON passes through unparsed."""
+    timings = orjson.loads(record.get("timings", b"{}"))
+    for stage, until in (("queue", "started"), ("total", "finished")):
+        if until in record:
+            timings[stage] = (int(record[until]) - int(record["created"])) / 1e6
+    return {
+        "id": id,
+        **{name: record[name].decode() for name in ("task", "model", "status", "priority")},
+        "waiting": _why_waiting(record, workers) if record["status"] == b"queued" else None,
+        "error": orjson.Fragment(record.get("error", b"null")),
+        "metadata": orjson.Fragment(record["metadata"]),
+        "attempts": int(record["attempts"]),
+        "timings": timings,
+        "created_at": _moment(record["created"]),
+        "finished_at": _moment(record.get("finished")),
+    }
+
+
+def encode(view: Any) -> bytes:
+    return orjson.dumps(view, option=orjson.OPT_UTC_Z)
+
+
+def whole(id: str, record: Record, workers: list[WorkerInfo], outcome: bytes) -> bytes:
+    """The JSON of `Job`. The outcome, which may be megabytes, is spliced in as it is."""
+    return encode(summary(id, record, workers))[:-1] + b"," + outcome[1:]

@@ -1,0 +1,1 @@
+"""The CPU backend: the fastest number type that agrees with fp32 on this machine."""

@@ -1,0 +1,35 @@
+"""`framequeue api` and `framequeue worker`. Each imports only its own extra."""
+
+import logging
+import signal
+
+from framequeue.catalog import load_catalog
+from framequeue.cli.output import show_logs
+from framequeue.jobs.errors import SetupError
+from framequeue.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def run_api(settings: Settings, host: str, port: int, models: list[str]) -> None:
+    from framequeue.api.server import Server, address, listen
+    from framequeue.api.service import Service
+
+    show_logs()
+    listener = listen(host, port, settings)
+    server = Server(Service(settings, models))
+    log.info("listening on %s", address(listener))
+    server.run([listener])
+
+
+def run_worker(settings: Settings, model: str, device: str | None) -> None:
+    from framequeue.workers.worker import Worker
+
+    show_logs()
+    catalog = load_catalog(settings.catalog)
+    if model not in catalog:
+        raise SetupError(f"there is no model {model!r}; there are {', '.join(catalog)}")
+    worker = Worker(catalog[model].model_copy(update={"device": device or catalog[model].device}), settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: worker.stop())
+    worker.run()

@@ -1,0 +1,79 @@
+"""`framequeue serve`: the same roles as a fleet has, started together."""
+
+import ipaddress
+import logging
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+from redis import RedisError
+
+from framequeue.api.server import Server, address, listen
+from framequeue.api.service import Service
+from framequeue.cli import local
+from framequeue.cli.output import show_logs
+from framequeue.cli.supervisor import Supervisor
+from framequeue.cli.valkey import Valkey
+from framequeue.settings import Settings
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.2
+LOOPBACK = [ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1")]
+
+
+def serve(settings: Settings, host: str, port: int, models: list[str], *, on_demand: bool) -> None:
+    show_logs()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both signals over.
+    setup = local.setup_digest(settings)
+    with ExitStack() as started:
+        listener = started.enter_context(listen(host, port, settings))
+        started.enter_context(local.hold(settings.data, on_demand=on_demand))
+        valkey = Valkey(settings.data / "valkey", settings.cache)
+        started.callback(valkey.stop)
+        valkey.keep_running()
+
+        # With no key, every caller is a program of this machine and can reach its loopback anyway.
+        networks = settings.allow_networks + ([] if settings.key else LOOPBACK)
+        settings = settings.model_copy(update={"redis_url": valkey.url, "allow_networks": networks})
+        service = Service(settings, models)
+        records = service.queue.records
+        for worker in records.overview().workers:  # Left by a `serve` that was killed.
+            records.announce(worker, leaving=True)
+        supervisor = Supervisor(settings, records, [model.name for model in service.router.models()], models)
+        started.callback(supervisor.stop)
+
+        server = Server(service)
+        idle_limit = settings.idle_exit_seconds if on_demand else None
+        with ThreadPoolExecutor(1) as thread:
+            tending = thread.submit(_tend, server, service, valkey, supervisor, idle_limit)
+            url = address(listener)
+            local.publish(settings.data, local.Notice(url=url, pid=os.getpid(), on_demand=on_demand, setup=setup))
+            log.info("listening on %s, with jobs kept in %s", url, settings.data)
+            try:
+                server.run([listener])
+            finally:
+                server.should_exit = True
+                local.withdraw(settings.data)
+        tending.result()
+    log.info("stopped")
+
+
+def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervisor, idle_limit: float | None) -> None:
+    activity = service.activity
+    try:
+        while not server.should_exit:
+            valkey.keep_running()
+            with suppress(RedisError):
+                overview = service.queue.records.overview()
+                supervisor.tend(overview)
+                backlog = any(overview.backlogs.get(model) for model in supervisor.catalog)
+                if backlog or overview.in_progress or activity.open_requests:
+                    activity.last_seen = time.monotonic()
+                elif idle_limit and time.monotonic() - activity.last_seen > idle_limit:
+                    return
+            time.sleep(TICK_SECONDS)
+    finally:
+        server.should_exit = True

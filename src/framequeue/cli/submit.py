@@ -1,0 +1,92 @@
+"""`framequeue submit`"""
+
+import json
+import mimetypes
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from framequeue.cli.output import note, print_job, printable
+from framequeue.client import Client
+from framequeue.jobs.errors import JobError, SetupError
+from framequeue.jobs.job import UNFINISHED, Job
+from framequeue.jobs.request import Input
+
+Source = tuple[str, Path | Input]
+
+# Refusals that concern one input. Any other would be the same for them all.
+INPUT_FAULTS = ("too_large", "invalid_input", "input_refused", "input_not_found")
+SIDECARS = (".xmp", ".aae", ".db", ".ini", ".thm", ".lrv", ".md", ".srt")
+
+
+def parse_params(pairs: list[str]) -> dict[str, Any]:
+    params = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise SetupError(f"--param takes NAME=VALUE, not {pair!r}")
+        try:
+            value = json.loads(text, parse_constant=str)
+        except ValueError:
+            value = text
+        params[name.strip()] = text if value == {} else value  # `{}` alone is a template.
+    return params
+
+
+def _media_in(folder: Path) -> Iterator[Path]:
+    """Passes over hidden files and those whose names say that they are something else."""
+    for path in sorted(folder.rglob("*")):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        media_type = mimetypes.guess_type(f"file{path.suffix}")[0] or ""
+        other = re.match(r"text/(plain|csv|html)|audio/|application/(json|pdf|xml|zip)", media_type)
+        if path.is_file() and not (hidden or other or path.suffix.lower() in SIDECARS):
+            yield path
+
+
+def gather_sources(files: list[str], texts: list[str]) -> list[Source]:
+    sources: list[Source] = []
+    for name in files:
+        if re.match(r"(?i)(s3|https?|file|upload)://|data:", name):
+            sources.append((name[:200], Input(url=name)))
+        elif Path(name).is_dir():
+            sources += [(str(path), path) for path in _media_in(Path(name))]
+        else:
+            sources.append((name, Path(name)))
+    sources += [(text[:200], Input(text=text)) for text in texts]
+    if not sources:
+        raise SetupError("nothing to submit: give a picture, a video, a folder that has some, an address or --text")
+    return sources
+
+
+def submit_all(client: Client, sources: list[Source], fields: dict[str, Any], *, wait: bool, as_json: bool) -> bool:
+    """Whether every input succeeded or, without `wait`, was accepted."""
+    jobs = []
+    for name, source in sources:
+        try:
+            job = client.submit(source, **fields, metadata={"source": printable(name)})
+        except (JobError, OSError) as error:
+            if isinstance(error, JobError) and error.code not in INPUT_FAULTS:
+                hint = """; write a list as JSON, as in --param 'labels=["cat","dog"]'"""
+                raise JobError(error.code, error.message + hint * ("valid list" in error.message)) from None
+            note(f"{name}: not submitted: {error.strerror if isinstance(error, OSError) else error}")
+            continue
+        jobs.append((name, job))
+        if not wait:
+            print(job.model_dump_json() if as_json else job.id, flush=True)
+    fine = len(jobs) == len(sources)
+    if wait:
+        for name, job in jobs:
+            finished = _finished(client, job)
+            print_job(name, finished, as_json=as_json)
+            fine &= finished.status == "succeeded"
+    return fine
+
+
+def _finished(client: Client, job: Job) -> Job:
+    told = None
+    while job.status in UNFINISHED:
+        job = client.job(job.id, wait=2 if job.status == "queued" else 30)
+        if job.waiting and job.waiting != told:
+            note(told := job.waiting)
+    return job

@@ -1,0 +1,76 @@
+"""The private Valkey server of `framequeue serve`."""
+
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from framequeue.cli.programs import conda_program
+from framequeue.jobs.errors import SetupError
+from framequeue.processes import Process
+
+VERSION = "9.1.0"
+OPTIONS = {
+    "port": "0",
+    "unixsocketperm": "700",
+    "appendonly": "yes",
+    "appendfsync": "always",
+    "save": "",
+    "maxmemory-policy": "noeviction",
+    "hash-max-listpack-value": "512",
+}
+
+
+def find_program(folder: Path, cache: Path) -> str:
+    """A folder stays with the kind of server that wrote it: Redis and Valkey cannot read each other's files."""
+    marker = folder / "server"
+    kinds = [marker.read_text()] if marker.exists() else ["valkey-server", "redis-server", "conda-forge"]
+    for kind in kinds:
+        program = shutil.which(kind)
+        if not program and kind != "redis-server" and kind == kinds[-1]:
+            program = str(conda_program("valkey-server", VERSION, "valkey-server", cache))
+        if program:
+            marker.write_text(kind)
+            return program
+    raise SetupError(f"the jobs in {folder} were written by {kinds[0]}, which is not on PATH")
+
+
+class Valkey:
+    def __init__(self, folder: Path, cache: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder = folder
+        self._program = find_program(folder, cache)
+        # Not in the data folder, whose path may be longer than the hundred bytes that a socket's can be.
+        self._socket = Path(tempfile.mkdtemp(prefix="framequeue-")) / "valkey.sock"
+        self.url = f"unix://{self._socket}"
+        self.process: Process | None = None
+
+    def keep_running(self) -> None:
+        """Starts the server unless it is running, and returns once it has loaded its data."""
+        if self.process:
+            if self.process.exit_code is None:
+                return
+            self.process.stop()
+        log = self._folder / "server.log"
+        options = OPTIONS | {"dir": str(self._folder), "unixsocket": str(self._socket)}
+        arguments = [word for name, value in options.items() for word in (f"--{name}", value)]
+        with log.open("wb") as output:
+            self.process = Process([self._program, *arguments], stdout=output, stderr=output)
+        with redis.Redis.from_url(self.url, retry=Retry(NoBackoff(), 0)) as client:
+            while self.process.exit_code is None:
+                try:
+                    client.ping()
+                    return
+                except redis.ConnectionError:
+                    time.sleep(0.01)
+        raise SetupError(f"{self._program} did not start: {log.read_text(errors='replace')[-500:].strip()}")
+
+    def stop(self) -> None:
+        if self.process:
+            self.process.ask_to_stop()
+            self.process.stop(patience=10)
+        shutil.rmtree(self._socket.parent, ignore_errors=True)

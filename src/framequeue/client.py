@@ -1,0 +1,81 @@
+"""The HTTP client behind the command line."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+from pydantic_core import from_json, to_json
+
+from framequeue.jobs.errors import JobError, SetupError
+from framequeue.jobs.job import Job
+from framequeue.jobs.request import Input
+from framequeue.jobs.workers import ModelInfo
+
+OUTAGE_PATIENCE_SECONDS = 30
+
+
+class Client:
+    def __init__(self, locate: Callable[[], str], key: str | None, *, local: bool = False) -> None:
+        """`locate` gives the service's address. It is asked again after a lost connection."""
+        self._locate = locate
+        self._url = locate()
+        self._reached = False
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # A proxy from the environment must not get the pictures that are meant for this machine.
+        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(120, connect=10), trust_env=not local)
+
+    def submit(self, source: Path | Input, **fields: Any) -> Job:
+        """`fields` are those of a job request, less `inputs`."""
+        fields = {name: value for name, value in fields.items() if value is not None}
+        headers = {"Idempotency-Key": secrets.token_hex(16)}  # So that trying again makes no second job.
+        with ExitStack() as opened:
+            if isinstance(source, Path):
+                form = {name: value if isinstance(value, str) else to_json(value) for name, value in fields.items()}
+                # Only the ending goes, as a hint of the cost: a name need not be text that can be sent.
+                name = "file" + source.suffix.encode("ascii", "ignore").decode()
+                body = {"data": form, "files": {"file": (name, opened.enter_context(source.open("rb")))}}
+            else:
+                body = {"json": fields | {"inputs": [source.model_dump(exclude_none=True)]}}
+            return Job.model_validate_json(self._send("POST", "/v1/jobs", headers=headers, **body))
+
+    def job(self, id: str, wait: int = 0) -> Job:
+        reply = self._send("GET", f"/v1/jobs/{quote(id, safe='')}", headers={"Prefer": f"wait={wait}"})
+        return Job.model_validate_json(reply)
+
+    def cancel(self, id: str) -> Job:
+        return Job.model_validate_json(self._send("POST", f"/v1/jobs/{quote(id, safe='')}/cancel"))
+
+    def models(self) -> list[ModelInfo]:
+        return [ModelInfo.model_validate(model) for model in from_json(self._send("GET", "/v1/models"))["models"]]
+
+    def _send(self, method: str, path: str, **options: Any) -> bytes:
+        """Sits out a restart of the service. One that was never there is an error at once."""
+        deadline = None
+        while True:
+            try:
+                response = self._http.request(method, self._url.rstrip("/") + path, **options)
+                self._reached = True
+                if response.is_success:
+                    return response.content
+                fault: Exception = _refusal(response)
+                if response.status_code not in (502, 503):
+                    raise fault
+            except (httpx.TransportError, httpx.InvalidURL) as error:
+                fault = SetupError(f"cannot reach framequeue at {self._url}: {error}")
+            deadline = deadline or time.monotonic() + OUTAGE_PATIENCE_SECONDS
+            if not self._reached or time.monotonic() > deadline:
+                raise fault
+            time.sleep(1)
+            self._url = self._locate()
+
+
+def _refusal(response: httpx.Response) -> Exception:
+    if response.headers.get("content-type") != "application/problem+json":
+        return SetupError(f"{response.url.netloc.decode()} answered {response.status_code}, and not as framequeue does")
+    problem = response.json()
+    return JobError(problem["code"], problem["detail"])

@@ -1,0 +1,8 @@
+"""The model families, and the interface that they share with a user's own models."""
+
+from framequeue.backends.base import Backend
+from framequeue.jobs.errors import JobError
+from framequeue.models.interface import Frames, Model, Params, Request
+from framequeue.models.samples import sample_pictures
+
+__all__ = ["Backend", "Frames", "JobError", "Model", "Params", "Request", "sample_pictures"]

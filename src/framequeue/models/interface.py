@@ -1,0 +1,84 @@
+"""What a model is to the worker."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from framequeue.backends.base import Array, Backend
+from framequeue.catalog import Entry
+from framequeue.jobs.media import Kind
+from framequeue.jobs.request import MAX_FRAMES
+
+Resample = Literal["bicubic", "bilinear"]
+Result = dict[str, Any]
+
+
+class Params(BaseModel):
+    """The parameters of every task. A task with more of them subclasses this."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    accepts: ClassVar[tuple[Kind, ...]] = ("image", "video")
+
+    frames: int = Field(10, ge=1, le=MAX_FRAMES)
+    start: float = Field(0, ge=0)
+    end: float | None = None
+    sampling: Literal["exact", "keyframes"] = "exact"
+    segment_seconds: float | None = Field(None, ge=0.01)
+    resample: Resample | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.end is not None and self.end <= self.start:
+            raise ValueError(f"end ({self.end:g}) must be after start ({self.start:g})")
+        return self
+
+    def finish(self, result: Result) -> Result:
+        """A last look at a job's whole result, its `segments` included. It runs outside the model's process."""
+        return result
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A picture, or the sampled frames of a video."""
+
+    kind: Kind
+    pixels: Array  # Read-only uint8 [frames, height, width, 3]: upright sRGB at the model's size.
+    times: list[float] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job, or one segment of a job's video."""
+
+    task: str
+    params: Any  # An instance of the task's `Params` class.
+    inputs: list[Frames | str]
+
+
+class Model(ABC):
+    """The API imports subclasses to check parameters, so heavy imports belong inside `load`."""
+
+    tasks: ClassVar[Mapping[str, type[Params]]]
+
+    # How pictures are shown to the model. `load` may change both.
+    size: tuple[int, int] = (224, 224)
+    resample: Resample = "bicubic"
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.facts: dict[str, Any] = {}  # Shown by /v1/models.
+
+    def load(self, backend: Backend) -> None:  # noqa: B027
+        """Called once, before any job."""
+
+    def prepare(self, request: Request) -> Any:
+        """Turns one request into an item for `run`. An error here fails that job only."""
+        return request
+
+    @abstractmethod
+    def run(self, batch: list[Any]) -> list[Result]:
+        """One result for each item, in order: JSON values or NumPy arrays."""

@@ -1,0 +1,122 @@
+"""Runs the pictures of a whole batch through one tower, and its texts through the other."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from framequeue.backends.base import Array, Backend, Build
+from framequeue.jobs.errors import JobError, SetupError
+from framequeue.models.interface import Frames, Model, Params, Request, Result
+from framequeue.models.matching import ClassifyParams, EmbedParams, pooled, rank, unit
+from framequeue.models.samples import SAMPLE_TEXTS, sample_pictures
+from framequeue.models.weights import checkpoint_folder, checkpoint_key
+
+PILLOW_BILINEAR = 2
+REMEMBERED_TEXTS = 16_384
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    texts: list[Ids]  # The text inputs of `embed`, or the prompts of `classify`.
+    warnings: list[str]
+
+
+class Siglip(Model):
+    tasks: ClassVar[Mapping[str, type[Params]]] = {"embed": EmbedParams, "classify": ClassifyParams}
+
+    def load(self, backend: Backend) -> None:
+        from cachetools import LRUCache
+
+        from framequeue.models.siglip.text import TextEncoder
+
+        folder = checkpoint_folder(self.entry, backend.report)
+        config = json.loads((folder / "config.json").read_bytes())
+        if config.get("model_type") != "siglip":
+            raise SetupError(f"{self.entry.source} is a {config.get('model_type')!r} model, not a 'siglip' one")
+        processor = json.loads((folder / "preprocessor_config.json").read_bytes())
+        self.size = (processor["size"]["width"], processor["size"]["height"])
+        self.resample = "bilinear" if processor.get("resample") == PILLOW_BILINEAR else "bicubic"
+        self._encoder = TextEncoder(folder, config["text_config"].get("max_position_embeddings", 64))
+        self._scale, self._bias = np.exp(_scalar(folder, "logit_scale")), _scalar(folder, "logit_bias")
+        # A moderation service sends the same labels with every job.
+        self._label_vectors: LRUCache[Ids, Array] = LRUCache(REMEMBERED_TEXTS)
+
+        key = checkpoint_key(folder)
+        pictures = sample_pictures(self.size)
+        texts = np.array([self._encoder.encode(text)[0] for text in SAMPLE_TEXTS])
+        self._see = backend.compile("picture tower", _tower("PictureTower", folder), pictures, key=key)
+        self._read = backend.compile("text tower", _tower("TextTower", folder), texts, key=key)
+        self.facts["embedding_size"] = self._read(texts[:1]).shape[1]
+
+    def prepare(self, request: Request) -> Prepared:
+        classifying = request.task == "classify"
+        texts, warnings = [], []
+        limit = self._encoder.length
+        for index, text in enumerate(request.params.prompts if classifying else request.inputs):
+            if not isinstance(text, str):
+                continue
+            ids, tokens = self._encoder.encode(text, request.params.keep_punctuation)
+            texts.append(ids)
+            if tokens > limit and classifying:
+                message = f"label {index} has {tokens} tokens with its template; the model reads {limit}"
+                raise JobError("text_too_long", message)
+            if tokens > limit:
+                warnings.append(f"input {index} was cut from {tokens} tokens to the model's {limit}")
+        return Prepared(request, texts, warnings)
+
+    def run(self, batch: list[Prepared]) -> list[Result]:
+        read = self._text_vectors(batch)
+        pixels = [x.pixels for job in batch for x in job.request.inputs if isinstance(x, Frames)]
+        vectors = unit(self._see(np.concatenate(pixels))) if pixels else np.empty(0)
+        seen = iter(np.split(vectors, np.cumsum([len(frames) for frames in pixels], dtype=int)))
+
+        results: list[Result] = []
+        for job in batch:
+            inputs, texts = job.request.inputs, (read[ids] for ids in job.texts)
+            if job.request.task == "embed":
+                embeddings = [next(texts) if isinstance(x, str) else pooled(next(seen)) for x in inputs]
+                results.append({"embeddings": embeddings} | ({"warnings": job.warnings} if job.warnings else {}))
+            else:
+                prompts = np.stack(list(texts))
+                rankings = [self._classify(job.request.params, x, next(seen), prompts) for x in inputs]
+                results.append({"labels": rankings})
+        return results
+
+    def _text_vectors(self, batch: list[Prepared]) -> dict[Ids, Array]:
+        labels = {ids for job in batch if job.request.task == "classify" for ids in job.texts}
+        vectors = {ids: self._label_vectors[ids] for ids in labels if ids in self._label_vectors}
+        if new := list({ids for job in batch for ids in job.texts if ids not in vectors}):
+            vectors.update(zip(new, unit(self._read(np.array(new))), strict=True))
+        self._label_vectors.update((ids, vectors[ids].copy()) for ids in new if ids in labels)
+        return vectors
+
+    def _classify(self, params: ClassifyParams, shown: Any, frames: Array, prompts: Array) -> list[Result]:
+        logits = np.vstack([pooled(frames), frames]) @ prompts.T * self._scale + self._bias
+        return rank(params.labels, shown, logits[0], logits[1:])
+
+
+def _tower(name: str, folder: Path) -> Build:
+    def build() -> Any:
+        from framequeue.models.siglip import towers
+
+        return getattr(towers, name)(folder)
+
+    return build
+
+
+def _scalar(folder: Path, name: str) -> np.float32:
+    import ml_dtypes  # noqa: F401  (lets NumPy read bfloat16 checkpoints)
+    from safetensors import safe_open
+
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "numpy") as tensors:
+            if name in tensors.keys():  # noqa: SIM118  (not a mapping)
+                return np.float32(tensors.get_tensor(name).item())
+    raise SetupError(f"the checkpoint in {folder} lacks the weight {name} in its .safetensors files")

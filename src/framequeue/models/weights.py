@@ -1,0 +1,49 @@
+"""Finds a catalog entry's checkpoint, in a folder or on the Hugging Face hub."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from framequeue.catalog import Entry
+from framequeue.jobs.errors import SetupError
+
+# No pickles and no code.
+WANTED_FILES = ["*.json", "*.safetensors"]
+
+
+def checkpoint_folder(entry: Entry, report: Callable[[str], None]) -> Path:
+    if not entry.source:
+        raise SetupError(f"model {entry.name} needs a `source`: a hub name or a folder")
+    if (folder := Path(entry.source)).is_absolute():
+        if not folder.is_dir():
+            raise SetupError(f"model {entry.name}: there is no folder {folder}")
+        return folder
+
+    from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class Progress(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options.update(file=io.StringIO(), disable=False, mininterval=1)
+            super().__init__(*arguments, **options)
+
+        def display(self, *_: Any, **__: Any) -> bool:
+            if self.unit == "B" and self.total:
+                report(f"downloading {entry.source}: {self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB")
+            return True
+
+    report(f"looking for {entry.source}")
+    try:
+        return Path(
+            snapshot_download(entry.source, revision=entry.revision, allow_patterns=WANTED_FILES, tqdm_class=Progress)
+        )
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot download {entry.source}: {error}") from error
+
+
+def checkpoint_key(folder: Path) -> str:
+    """Changes when any of the checkpoint's files does."""
+    files = sorted(file for pattern in WANTED_FILES for file in folder.glob(pattern))
+    return repr([(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])

@@ -1,0 +1,52 @@
+"""Child processes that cannot outlive their parent."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+
+class Process:
+    """Runs in a session of its own, so that Ctrl-C reaches only the parent, which stops things in order."""
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        watched, held = os.pipe()
+        self._lifeline = os.fdopen(held, "wb")
+        try:
+            self._popen = subprocess.Popen(command, stdin=watched, start_new_session=True, **options)
+            if sys.platform == "linux":
+                # The kernel kills the child when our end closes, even inside a C call that holds the GIL.
+                fcntl.fcntl(watched, fcntl.F_SETOWN, self._popen.pid)
+                fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
+        finally:
+            os.close(watched)
+
+    @property
+    def pid(self) -> int:
+        return self._popen.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._popen.poll()
+
+    def ask_to_stop(self) -> None:
+        self._popen.terminate()
+
+    def stop(self, patience: float = 0) -> int:
+        """Wait up to `patience` seconds for the process to end, kill it if need be, and give its exit code."""
+        try:
+            self._popen.wait(patience)
+        except subprocess.TimeoutExpired:
+            self._popen.kill()
+        code = self._popen.wait()
+        self._lifeline.close()
+        return code
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    # -P keeps the current folder off the import path: a stray `celery.py` there must not be run.
+    return [sys.executable, "-P", "-m", module, *arguments]

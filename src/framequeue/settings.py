@@ -1,0 +1,61 @@
+"""Every setting, read from FRAMEQUEUE_* environment variables."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+from pydantic import Field, IPvAnyNetwork, PositiveFloat, PositiveInt, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FRAMEQUEUE_", env_ignore_empty=True)
+
+    url: str | None = None
+    key: SecretStr | None = None
+
+    data: Path = Field(default_factory=lambda: platformdirs.user_data_path("framequeue"))
+    cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("framequeue"))
+    catalog: Path | None = None
+
+    redis_url: str = "redis://localhost:6379/0"
+    storage_url: str | None = None
+
+    s3_endpoint_url: str | None = None
+    s3_public_url: str | None = None
+    s3_region: str | None = None
+    s3_access_key: str | None = None
+    s3_secret_key: SecretStr | None = None
+
+    input_s3_endpoint_url: str | None = None
+    input_s3_region: str | None = None
+    input_s3_access_key: str | None = None
+    input_s3_secret_key: SecretStr | None = None
+
+    allow: Annotated[list[Path], NoDecode] = []
+    allow_networks: Annotated[list[IPvAnyNetwork], NoDecode] = []
+    max_file_bytes: PositiveInt = 50 * 2**30
+
+    threads: PositiveInt | None = None
+    lease_seconds: PositiveFloat = 10
+    retry_seconds: PositiveFloat = 2
+    decode_timeout: PositiveFloat = 120
+    model_timeout: PositiveFloat = 600
+    idle_exit_seconds: PositiveFloat = 60
+
+    @field_validator("allow", "allow_networks", mode="before")
+    @classmethod
+    def _split_commas(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [part.strip() for part in value.split(",") if part.strip()]
+        return value
+
+    @field_validator("data", "cache", "catalog")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().resolve()
+
+    @field_validator("allow")
+    @classmethod
+    def _real_folders(cls, folders: list[Path]) -> list[Path]:
+        return [folder.expanduser().resolve() for folder in folders]

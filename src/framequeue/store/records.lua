@@ -1,0 +1,295 @@
+-- Every change to a job. Each operation is atomic, guarded by state and token, and safe to repeat.
+--
+--   fq:job:ID                  hash    the record; `v` is its format
+--   fq:jobs                    zset    every id, at score 0: ids sort by age
+--   fq:pending:MODEL:PRIORITY  zset    queued and ready, by time of submission
+--   fq:delayed                 zset    queued and backing off, by when they are due
+--   fq:deadlines               zset    queued with a TTL, by when they expire
+--   fq:leases                  zset    running, by when the lease ends
+--   fq:models                  set     every model that has had a job
+--   fq:overtaken               hash    by model, the cost of live jobs claimed since a bulk job last was
+--   fq:once:KEY                string  the job that an idempotency key made, and its request's digest
+--   fq:workers                 hash    what each worker last announced; fq:heartbeats says until when it holds
+--   framequeue.MODEL           list    Celery's queue, only read here
+--   fq:finished                channel ids of jobs that have just ended or been deleted
+--
+-- Times are microseconds on Redis's clock, so that workers' clocks do not matter.
+
+local FORMAT = 1
+local MAX_CRASHES, MAX_TRIES, MAX_LOSSES, LOSSES_BEFORE_ALONE = 3, 8, 10, 2
+local LIVE_PER_BULK = 9
+local SWEEP_LIMIT, SCAN_LIMIT = 1000, 5000
+local SECOND = 1000000
+local IDEMPOTENCY_SECONDS = 86400
+
+local call = redis.call
+local clock = call('TIME')
+local now = clock[1] * SECOND + clock[2]
+local ended = {}
+
+local cursor = 1
+local function take()
+  cursor = cursor + 1
+  return ARGV[cursor]
+end
+local function more() return cursor < #ARGV end
+
+local function job(id) return 'fq:job:' .. id end
+local function pending(model, priority) return 'fq:pending:' .. model .. ':' .. priority end
+local function fields(id, ...) return unpack(call('HMGET', job(id), ...)) end
+local function due(key) return call('ZRANGEBYSCORE', key, '-inf', now, 'LIMIT', 0, SWEEP_LIMIT) end
+local function failure(code, message) return cjson.encode({code = code, message = message}) end
+local function backlog(model)
+  return call('ZCARD', pending(model, 'live')) + call('ZCARD', pending(model, 'bulk'))
+end
+local function needs_waking(model) return backlog(model) > 0 and call('LLEN', 'framequeue.' .. model) == 0 end
+
+local function holds(id, token)
+  local status, holder = fields(id, 'status', 'token')
+  return status == 'running' and holder == token
+end
+
+local function unindex(id)
+  local model, priority = fields(id, 'model', 'priority')
+  call('ZREM', pending(model, priority), id)
+  for _, index in ipairs({'fq:delayed', 'fq:deadlines', 'fq:leases'}) do call('ZREM', index, id) end
+end
+
+local function finish(id, status, ...)
+  unindex(id)
+  call('HSET', job(id), 'status', status, 'finished', now, ...)
+  ended[#ended + 1] = id
+end
+
+local function expire(id)
+  finish(id, 'expired', 'error', failure('expired', 'no worker took the job within its ttl'))
+end
+
+-- A job that comes back keeps its place in the queue.
+local function enqueue(id, delay)
+  local model, priority, created, deadline = fields(id, 'model', 'priority', 'created', 'deadline')
+  if delay then
+    call('ZADD', 'fq:delayed', now + delay, id)
+  else
+    call('ZADD', pending(model, priority), created, id)
+  end
+  if deadline then call('ZADD', 'fq:deadlines', deadline, id) end
+end
+
+local function requeue(id, delay)
+  call('ZREM', 'fq:leases', id)
+  call('HSET', job(id), 'status', 'queued')
+  call('HDEL', job(id), 'token')
+  enqueue(id, delay)
+end
+
+-- The ways in which an attempt can end. `text` is a failure, or for `succeeded` the result.
+local endings = {}
+
+function endings.succeeded(id, text, timings) finish(id, 'succeeded', 'outcome', text, 'timings', timings) end
+function endings.stored(id, key, timings) finish(id, 'succeeded', 'pointer', key, 'timings', timings) end
+function endings.failed(id, text, timings) finish(id, 'failed', 'error', text, 'timings', timings) end
+
+function endings.retry(id, text, timings, backoff)
+  local tries = call('HINCRBY', job(id), 'retries', 1)
+  if tries >= MAX_TRIES then return endings.failed(id, text, timings) end
+  call('HSET', job(id), 'setback', text)
+  requeue(id, math.floor(backoff * 2 ^ (tries - 1) * (0.75 + math.random() / 2)))
+end
+
+-- Its batch crashed, and nobody knows yet whose fault that was.
+function endings.suspected(id)
+  call('HSET', job(id), 'alone', 1)
+  requeue(id)
+end
+
+function endings.crashed_decoder(id, text, timings)
+  if call('HINCRBY', job(id), 'crashes', 1) >= MAX_CRASHES then return endings.failed(id, text, timings) end
+  requeue(id)
+end
+
+-- A decoder serves one job at a time, but the model is shared.
+function endings.crashed_model(id, text, timings)
+  call('HSET', job(id), 'alone', 1)
+  endings.crashed_decoder(id, text, timings)
+end
+
+function endings.released(id)
+  call('HINCRBY', job(id), 'attempts', -1)
+  requeue(id)
+end
+
+local function lose(id)
+  local losses = call('HINCRBY', job(id), 'losses', 1)
+  if losses >= MAX_LOSSES then
+    local message = 'its worker vanished ' .. losses .. ' times; the job may need more memory than the host has'
+    return endings.failed(id, failure('worker_lost', message), '{}')
+  end
+  if losses >= LOSSES_BEFORE_ALONE then return endings.suspected(id) end
+  requeue(id)
+end
+
+local operations = {}
+
+-- Gives, for each job, the id that stands for it ('' if its idempotency key is another request's);
+-- then the models whose workers need waking.
+function operations.submit()
+  local ids, models, asleep = {}, {}, {}
+  while more() do
+    local id, task, model, priority, cost, ttl = take(), take(), take(), take(), take(), tonumber(take())
+    local spec, metadata, blobs, once, digest = take(), take(), take(), take(), take()
+    local first, first_digest
+    if once ~= '' then first, first_digest = string.match(call('GET', 'fq:once:' .. once) or '', '(%w+):(%w+)') end
+    if first and call('EXISTS', job(first)) == 1 then
+      id = first_digest == digest and first or ''
+    elseif call('EXISTS', job(id)) == 0 then
+      call('HSET', job(id), 'v', FORMAT, 'status', 'queued', 'task', task, 'model', model, 'priority', priority,
+        'cost', cost, 'spec', spec, 'metadata', metadata, 'blobs', blobs, 'created', now, 'attempts', 0)
+      if ttl > 0 then call('HSET', job(id), 'deadline', now + ttl) end
+      if once ~= '' then call('SET', 'fq:once:' .. once, id .. ':' .. digest, 'EX', IDEMPOTENCY_SECONDS) end
+      call('ZADD', 'fq:jobs', 0, id)
+      enqueue(id)
+    end
+    ids[#ids + 1] = id
+    models[model] = true
+  end
+  for model in pairs(models) do
+    call('SADD', 'fq:models', model)
+    if needs_waking(model) then asleep[#asleep + 1] = model end
+  end
+  return {ids, asleep}
+end
+
+-- Takes jobs, in order, while their cost fits in `room`. One that must run alone costs the whole window;
+-- any other costs half of it at most, so that the next can be decoded meanwhile.
+-- Gives the jobs, the room that the next one needs (0 if there is none), and whether to wake another worker.
+function operations.claim()
+  local model, token, lease, room, window = take(), take(), take(), tonumber(take()), tonumber(take())
+  local live, bulk = pending(model, 'live'), pending(model, 'bulk')
+  local overtaken = tonumber(call('HGET', 'fq:overtaken', model) or 0)
+  local overtaken_before, jobs, needed = overtaken, {}, 0
+  while true do
+    local next_live, next_bulk = call('ZRANGE', live, 0, 0)[1], call('ZRANGE', bulk, 0, 0)[1]
+    local id = (overtaken >= LIVE_PER_BULK and next_bulk) or next_live or next_bulk
+    if not id then break end
+    local cost, alone, deadline, task, spec = fields(id, 'cost', 'alone', 'deadline', 'task', 'spec')
+    cost = alone and window or math.min(cost, math.ceil(window / 2))
+    if deadline and tonumber(deadline) <= now then
+      expire(id)
+    elseif cost > room then
+      needed = cost
+      break
+    else
+      room = room - cost
+      if id == next_bulk then overtaken = 0 elseif next_bulk then overtaken = overtaken + cost end
+      call('ZREM', id == next_bulk and bulk or live, id)
+      if deadline then call('ZREM', 'fq:deadlines', id) end
+      call('ZADD', 'fq:leases', now + lease, id)
+      call('HSET', job(id), 'status', 'running', 'token', token, 'started', now)
+      call('HINCRBY', job(id), 'attempts', 1)
+      jobs[#jobs + 1] = {id, cost, task, spec}
+    end
+  end
+  if overtaken ~= overtaken_before then call('HSET', 'fq:overtaken', model, overtaken) end
+  return {jobs, needed, needs_waking(model) and 1 or 0}
+end
+
+-- Gives the positions, from 0, of the claims that no longer hold.
+function operations.renew()
+  local lease, lost, position = take(), {}, 0
+  while more() do
+    local id, token = take(), take()
+    if holds(id, token) then call('ZADD', 'fq:leases', now + lease, id) else lost[#lost + 1] = position end
+    position = position + 1
+  end
+  return lost
+end
+
+-- Gives the pointer that each job has afterwards, so that a worker can remove a file that lost.
+function operations.commit()
+  local backoff, pointers = tonumber(take()), {}
+  while more() do
+    local id, token, ending, text, timings = take(), take(), take(), take(), take()
+    if holds(id, token) then endings[ending](id, text, timings, backoff) end
+    pointers[#pointers + 1] = ending == 'stored' and fields(id, 'pointer') or ''
+  end
+  return pointers
+end
+
+function operations.cancel()
+  local id = take()
+  local status = fields(id, 'status')
+  if status == 'queued' or status == 'running' then finish(id, 'canceled') end
+  return call('HGETALL', job(id))
+end
+
+function operations.delete()
+  local id = take()
+  local record = call('HGETALL', job(id))
+  if #record > 0 then
+    unindex(id)
+    call('ZREM', 'fq:jobs', id)
+    call('DEL', job(id))
+    ended[#ended + 1] = id
+  end
+  return record
+end
+
+-- Newest first. Gives the id to go on from ('' at the end), and the matching ids.
+function operations.list()
+  local after, limit, status, model, task = take(), tonumber(take()), take(), take(), take()
+  local from, found = after == '' and '+' or '(' .. after, {}
+  local filtered = status .. model .. task ~= ''
+  local span = filtered and SCAN_LIMIT or limit + 1
+  local ids = call('ZREVRANGEBYLEX', 'fq:jobs', from, '-', 'LIMIT', 0, span)
+  for _, id in ipairs(ids) do
+    local s, m, t = fields(id, 'status', 'model', 'task')
+    if (status == '' or s == status) and (model == '' or m == model) and (task == '' or t == task) then
+      if #found == limit then return {found[limit], found} end
+      found[#found + 1] = id
+    end
+  end
+  return {#ids == span and ids[span] or '', found}
+end
+
+-- Does what time alone brings about. Gives the models whose workers need waking.
+function operations.sweep()
+  if take() == '1' then
+    for _, id in ipairs(due('fq:leases')) do lose(id) end
+  end
+  for _, id in ipairs(due('fq:deadlines')) do expire(id) end
+  for _, id in ipairs(due('fq:delayed')) do
+    call('ZREM', 'fq:delayed', id)
+    call('HDEL', job(id), 'setback')
+    enqueue(id)
+  end
+  for _, worker in ipairs(due('fq:heartbeats')) do
+    call('ZREM', 'fq:heartbeats', worker)
+    call('HDEL', 'fq:workers', worker)
+  end
+  local asleep = {}
+  for _, model in ipairs(call('SMEMBERS', 'fq:models')) do
+    if needs_waking(model) then asleep[#asleep + 1] = model end
+  end
+  return asleep
+end
+
+function operations.announce()
+  local worker, info, lasts = take(), take(), take()
+  call('HSET', 'fq:workers', worker, info)
+  call('ZADD', 'fq:heartbeats', now + lasts, worker)
+end
+
+-- Gives how many jobs are running or backing off, each model's backlog, and the living workers.
+function operations.overview()
+  local backlogs, workers = {}, {}
+  for _, model in ipairs(call('SMEMBERS', 'fq:models')) do backlogs[#backlogs + 1] = {model, backlog(model)} end
+  for _, worker in ipairs(call('ZRANGEBYSCORE', 'fq:heartbeats', now + 1, '+inf')) do
+    workers[#workers + 1] = call('HGET', 'fq:workers', worker)
+  end
+  return {call('ZCARD', 'fq:leases') + call('ZCARD', 'fq:delayed'), backlogs, workers}
+end
+
+local reply = operations[ARGV[1]]()
+if #ended > 0 then call('PUBLISH', 'fq:finished', table.concat(ended, ' ')) end
+return reply

@@ -1,0 +1,169 @@
+"""The job records in Redis. `records.lua` holds the key layout and every transition."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import orjson
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.workers import WorkerInfo
+from framequeue.settings import Settings
+
+SOCKET_TIMEOUT = 5
+
+Record = dict[str, bytes]
+Ending = Literal["succeeded", "stored", "failed", "retry", "suspected", "crashed_decoder", "crashed_model", "released"]
+
+
+class NewJob(NamedTuple):
+    """In the order in which the script reads them."""
+
+    id: str
+    task: str
+    model: str
+    priority: str
+    cost: int
+    ttl_microseconds: int
+    spec: bytes
+    metadata: bytes
+    blobs: bytes  # The keys of the files that go when the job does.
+    once: str  # The idempotency key, or "".
+    digest: str
+
+
+class Claim(NamedTuple):
+    id: str
+    token: str
+    cost: int
+    task: str
+    spec: bytes
+
+
+class Claimed(NamedTuple):
+    claims: list[Claim]
+    room_needed: int  # For the next job; 0 when the queue is empty.
+    wake_another: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    claim: Claim
+    ending: Ending
+    body: bytes = b""
+    timings: dict[str, float] = field(default_factory=dict)
+
+
+def failure(error: JobError) -> bytes:
+    return orjson.dumps({"code": error.code, "message": error.message.encode(errors="replace").decode()})
+
+
+class Overview(NamedTuple):
+    in_progress: int  # Running, or backing off.
+    backlogs: dict[str, int]
+    workers: list[WorkerInfo]
+
+
+def microseconds(seconds: float) -> int:
+    return round(seconds * 1e6)
+
+
+def _record(reply: list[bytes]) -> Record | None:
+    return {name.decode(): value for name, value in zip(reply[::2], reply[1::2], strict=True)} or None
+
+
+def _names(reply: list[bytes]) -> list[str]:
+    return [name.decode() for name in reply]
+
+
+class Records:
+    def __init__(self, settings: Settings) -> None:
+        self._redis: Any = redis.Redis.from_url(
+            settings.redis_url,
+            socket_timeout=SOCKET_TIMEOUT,
+            socket_connect_timeout=SOCKET_TIMEOUT,
+            # One more try covers a connection gone stale; an outage is for the caller to handle.
+            retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+        )
+        self._script = self._redis.register_script(Path(__file__).with_suffix(".lua").read_bytes())
+        self._lease = microseconds(settings.lease_seconds)
+        self._backoff = microseconds(settings.retry_seconds)
+
+    def _run(self, *arguments: Any) -> Any:
+        return self._script(args=arguments)
+
+    def submit(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[str]]:
+        """The id that stands for each job ("" for a clash of idempotency keys), and the models to wake."""
+        ids, asleep = self._run("submit", *(value for job in jobs for value in job))
+        return _names(ids), _names(asleep)
+
+    def claim(self, model: str, room: int, window: int) -> Claimed:
+        token = secrets.token_hex(8)
+        jobs, needed, wake = self._run("claim", model, token, self._lease, room, window)
+        claims = [Claim(id.decode(), token, cost, task.decode(), spec) for id, cost, task, spec in jobs]
+        return Claimed(claims, needed, bool(wake))
+
+    def renew(self, claims: Sequence[Claim]) -> list[Claim]:
+        """Extends the leases, and gives the claims that no longer hold."""
+        lost = self._run("renew", self._lease, *(value for x in claims for value in (x.id, x.token)))
+        return [claims[position] for position in lost]
+
+    def commit(self, outcomes: Sequence[Outcome]) -> list[str]:
+        """Ends the attempts whose claims still hold. Gives the stored results that no job points to."""
+        rows = ((x.claim.id, x.claim.token, x.ending, x.body, orjson.dumps(x.timings)) for x in outcomes)
+        pointers = self._run("commit", self._backoff, *(value for row in rows for value in row))
+        pairs = zip(outcomes, pointers, strict=True)
+        return [x.body.decode() for x, pointer in pairs if x.ending == "stored" and pointer != x.body]
+
+    def get(self, id: str) -> Record | None:
+        return {name.decode(): value for name, value in self._redis.hgetall(f"fq:job:{id}").items()} or None
+
+    def cancel(self, id: str) -> Record | None:
+        return _record(self._run("cancel", id))
+
+    def delete(self, id: str) -> Record | None:
+        return _record(self._run("delete", id))
+
+    def page(self, after: str, limit: int, status: str, model: str, task: str) -> tuple[dict[str, Record], str]:
+        """Newest first, and where to go on from. "" matches anything. A page may be short and not the last."""
+        cursor, ids = self._run("list", after, limit, status, model, task)
+        return {id: record for id in _names(ids) if (record := self.get(id))}, cursor.decode()
+
+    def sweep(self, *, reap: bool) -> list[str]:
+        return _names(self._run("sweep", int(reap)))
+
+    def announce(self, worker: WorkerInfo, *, leaving: bool = False) -> None:
+        self._run("announce", worker.id, worker.model_dump_json(), 0 if leaving else self._lease)
+
+    def overview(self) -> Overview:
+        in_progress, backlogs, workers = self._run("overview")
+        counts = {model.decode(): count for model, count in backlogs}
+        return Overview(in_progress, counts, [WorkerInfo.model_validate_json(info) for info in workers])
+
+    def remember(self, name: str, value: str, seconds: int) -> str:
+        """Keeps a value for a while, unless the name already has one. Gives the one that stands."""
+        earlier = self._redis.set(f"fq:memo:{name}", value, nx=True, get=True, ex=seconds)
+        return value if earlier is None else str(earlier.decode())
+
+    def recall(self, name: str) -> str | None:
+        value = self._redis.get(f"fq:memo:{name}")
+        return None if value is None else str(value.decode())
+
+    def finishes(self) -> Iterator[list[str] | None]:
+        """Ids as their jobs end; [] after each quiet second; None whenever some may have been missed."""
+        with self._redis.pubsub() as channel:
+            channel.subscribe("fq:finished")
+            while True:
+                message = channel.get_message(timeout=1)
+                if message is None:
+                    channel.ping()  # A connection that died silently would never say so.
+                    yield []
+                elif message["type"] == "subscribe":
+                    yield None
+                elif message["type"] == "message":
+                    yield message["data"].decode().split()

@@ -1,0 +1,155 @@
+"""Blobs in S3 or a server that speaks its protocol, and reading users' buckets."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, BinaryIO
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from pydantic import SecretStr
+
+from framequeue.jobs.errors import JobError, PassingError
+from framequeue.settings import Settings
+from framequeue.store.blobs import Blobs, Writer, check_size
+
+PASSING_CODES = {"RequestTimeout", "SlowDown", "ExpiredToken", "RequestTimeTooSkewed"}
+
+
+def _connect(endpoint: str | None, region: str | None, access_key: str | None, secret: SecretStr | None) -> Any:
+    config = Config(
+        signature_version="s3v4",
+        s3={"addressing_style": "path" if endpoint else "virtual"},
+        connect_timeout=5,
+        read_timeout=30,
+        retries={"mode": "standard", "total_max_attempts": 2},
+        max_pool_connections=64,
+        # Servers other than AWS's reject or mis-store the checksum trailers that boto3 sends by default.
+        request_checksum_calculation="when_required",
+    )
+    return boto3.session.Session().client(
+        "s3",
+        endpoint_url=endpoint,
+        region_name=region,
+        aws_access_key_id=access_key,
+        aws_secret_access_key=secret and secret.get_secret_value(),
+        config=config,
+    )
+
+
+def store_client(settings: Settings, endpoint: str | None = None) -> Any:
+    endpoint = endpoint or settings.s3_endpoint_url
+    return _connect(endpoint, settings.s3_region, settings.s3_access_key, settings.s3_secret_key)
+
+
+def input_client(settings: Settings) -> Any:
+    """Users' buckets are on the store's server, unless they have an endpoint or credentials of their own."""
+    if not (settings.input_s3_endpoint_url or settings.input_s3_access_key):
+        return store_client(settings)
+    return _connect(
+        settings.input_s3_endpoint_url,
+        settings.input_s3_region,
+        settings.input_s3_access_key,
+        settings.input_s3_secret_key,
+    )
+
+
+@contextmanager
+def _faults(what: str, *, ours: bool) -> Iterator[None]:
+    """A refusal by our own store is never the job's fault, so it counts as passing."""
+    try:
+        yield
+    except ClientError as error:
+        status = error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
+        code = error.response.get("Error", {}).get("Code", status)
+        if code in ("NoSuchKey", "404") or (status == 404 and not ours):
+            raise JobError("input_not_found", f"{what} does not exist ({code})") from error
+        if ours or status >= 500 or status == 429 or code in PASSING_CODES:
+            raise PassingError("storage_unavailable", f"S3 answered {code} for {what}") from error
+        raise JobError("input_refused", f"S3 answered {code} for {what}") from error
+    except (BotoCoreError, OSError) as error:
+        if isinstance(error, ParamValidationError | NoCredentialsError) and not ours:
+            raise JobError("input_refused", f"cannot read {what}: {error}") from error
+        raise PassingError("storage_unavailable", f"S3 failed for {what}: {error}") from error
+
+
+def download(client: Any, bucket: str, key: str, limit: int, *, ours: bool = False) -> BinaryIO:
+    with _faults(f"s3://{bucket}/{key}", ours=ours), ExitStack() as on_error:
+        reply = client.get_object(Bucket=bucket, Key=key)
+        with closing(reply["Body"]) as body:
+            check_size(reply["ContentLength"], limit)
+            file = on_error.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(body, file, 2**20)
+        file.seek(0)
+        on_error.pop_all()
+        return file
+
+
+class S3Writer(Writer):
+    def __init__(self, client: Any, place: dict[str, str]) -> None:
+        self._client = client
+        self._place = place
+        self._parts: list[dict[str, Any]] = []
+
+    def write(self, part: bytes | bytearray) -> None:
+        with _faults("an upload", ours=True):
+            if "UploadId" not in self._place:
+                self._place["UploadId"] = self._client.create_multipart_upload(**self._place)["UploadId"]
+            number = len(self._parts) + 1
+            reply = self._client.upload_part(**self._place, PartNumber=number, Body=part)
+            self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+
+    def commit(self, rest: bytes | bytearray) -> None:
+        if self._parts and rest:
+            self.write(rest)
+        with _faults("an upload", ours=True):
+            if self._parts:
+                self._client.complete_multipart_upload(**self._place, MultipartUpload={"Parts": self._parts})
+            else:
+                self._client.put_object(**self._place, Body=rest)
+
+    def abort(self) -> None:
+        if "UploadId" in self._place:
+            with suppress(BotoCoreError, ClientError):
+                self._client.abort_multipart_upload(**self._place)
+
+
+class S3Blobs(Blobs):
+    part_bytes = 8 * 2**20
+
+    def __init__(self, bucket: str, prefix: str, settings: Settings) -> None:
+        self._bucket = bucket
+        self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        self._limit = settings.max_file_bytes
+        self._client = store_client(settings)
+        # A signature covers the host, so an address for outsiders is signed for the host that they see.
+        self._signer = store_client(settings, settings.s3_public_url) if settings.s3_public_url else self._client
+
+    def _place(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    def writer(self, key: str) -> Writer:
+        return S3Writer(self._client, self._place(key))
+
+    def open(self, key: str) -> BinaryIO:
+        return download(self._client, self._bucket, self._prefix + key, self._limit, ours=True)
+
+    def exists(self, key: str) -> bool:
+        try:
+            with _faults(key, ours=True):
+                self._client.head_object(**self._place(key))
+        except PassingError:
+            raise
+        except JobError:
+            return False
+        return True
+
+    def delete(self, key: str) -> None:
+        with _faults(key, ours=True):
+            self._client.delete_object(**self._place(key))
+
+    def presign_upload(self, key: str, seconds: int) -> str:
+        with _faults(key, ours=True):
+            return str(self._signer.generate_presigned_url("put_object", self._place(key), ExpiresIn=seconds))

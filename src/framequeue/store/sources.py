@@ -1,0 +1,123 @@
+"""What each kind of input address means."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import unquote
+
+import httpx
+
+from framequeue.jobs.errors import JobError, PassingError, SetupError
+from framequeue.settings import Settings
+from framequeue.store.blobs import Blobs
+from framequeue.store.folder import FolderBlobs
+from framequeue.store.web import Web
+
+# The address of a file that came with its job. Only the service writes these.
+STORED = "stored://"
+UPLOAD = "upload://"
+
+
+def _bucket_and_key(url: str) -> tuple[str, str]:
+    """Keys are literal, as in the AWS CLI: `#`, `?`, `+` and `%` are part of the name."""
+    bucket, _, key = url[len("s3://") :].partition("/")
+    return bucket, key
+
+
+def _path(url: str) -> Path:
+    return Path(unquote(re.sub(r"(?i)^file:(//(localhost)?)?", "", url), errors="surrogateescape"))
+
+
+def _scheme(url: str) -> str:
+    return url.partition(":")[0].lower()
+
+
+def upload_key(url: str) -> str:
+    return f"uploads/{url[len(UPLOAD) :]}"
+
+
+def open_blobs(settings: Settings) -> Blobs:
+    url = settings.storage_url
+    if url and _scheme(url) == "s3":
+        from framequeue.store.s3 import S3Blobs  # boto3 is slow to import, and a folder does not need it.
+
+        return S3Blobs(*_bucket_and_key(url), settings)
+    if url and _scheme(url) == "file":
+        return FolderBlobs(_path(url))
+    if url and "://" in url:
+        raise SetupError(
+            "FRAMEQUEUE_STORAGE_URL is s3://BUCKET/PREFIX or a folder; "
+            "the address of an S3 server goes in FRAMEQUEUE_S3_ENDPOINT_URL"
+        )
+    return FolderBlobs(Path(url).expanduser() if url else settings.data / "blobs")
+
+
+class Sources:
+    def __init__(self, settings: Settings, blobs: Blobs) -> None:
+        self._settings = settings
+        self._blobs = blobs
+
+    def check(self, url: str) -> None:
+        """Refuses, at submit, a caller's address that could never be read."""
+        match _scheme(url):
+            case "s3":
+                if not re.fullmatch(r"(?is)s3://[\w.-]+/.+", url):
+                    raise JobError("invalid_input", "an S3 address is s3://BUCKET/KEY")
+            case "http" | "https":
+                try:
+                    host = httpx.URL(url).host
+                except (httpx.InvalidURL, ValueError) as error:
+                    raise JobError("invalid_input", f"the address is not valid: {error}") from error
+                if not host:
+                    raise JobError("invalid_input", "the address has no host")
+            case "file":
+                self._allowed_file(url)
+            case "upload":
+                if not re.fullmatch(f"{UPLOAD}[0-9a-f]{{32}}", url) or not self._blobs.exists(upload_key(url)):
+                    raise JobError("input_not_found", "nothing has been uploaded to that address")
+            case _:
+                raise JobError("invalid_input", "an address starts with s3:, http:, https:, data:, file: or upload:")
+
+    def open(self, url: str) -> BinaryIO:
+        match _scheme(url):
+            case "stored":
+                return self._blobs.open(url.removeprefix(STORED))
+            case "upload":
+                return self._blobs.open(upload_key(url))
+            case "s3":
+                from framequeue.store.s3 import download
+
+                return download(self._buckets, *_bucket_and_key(url), self._settings.max_file_bytes)
+            case "file":
+                try:
+                    return self._allowed_file(url).open("rb")
+                except OSError as error:
+                    kind = JobError if isinstance(error, PermissionError) else PassingError
+                    raise kind("input_refused", f"cannot read {_path(url)}: {error.strerror}") from error
+            case _:
+                return self._web.download(url)
+
+    def _allowed_file(self, url: str) -> Path:
+        given = _path(url)
+        try:
+            if not given.is_absolute():
+                raise JobError("invalid_input", "a file address is file:///ABSOLUTE/PATH")
+            path = given.resolve()
+            if not any(path.is_relative_to(folder) for folder in self._settings.allow):
+                raise JobError("input_refused", f"{given} is not under a folder named with --allow")
+            if not path.is_file():
+                raise JobError("input_not_found", f"there is no file {given}")
+        except (OSError, ValueError, RuntimeError) as error:
+            raise JobError("invalid_input", f"the path is not usable: {error}") from error
+        return path
+
+    @cached_property
+    def _buckets(self) -> Any:
+        from framequeue.store.s3 import input_client
+
+        return input_client(self._settings)
+
+    @cached_property
+    def _web(self) -> Web:
+        return Web(self._settings.allow_networks, self._settings.max_file_bytes)

@@ -1,0 +1,103 @@
+"""Downloads from addresses that callers supply, without letting them reach the operator's own network."""
+
+import ipaddress
+import socket
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from typing import BinaryIO
+
+import httpx
+
+from framequeue.jobs.errors import JobError, PassingError
+from framequeue.store.blobs import check_size
+
+MAX_REDIRECTS = 5
+TIMEOUT = httpx.Timeout(30, connect=5)
+# A server that drips bytes must not hold a worker's slot for ever.
+GRACE_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 20_000
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+def permitted_addresses(host: str, allowed: Sequence[Network]) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        kind = PassingError if error.args[0] == socket.EAI_AGAIN else JobError
+        raise kind("input_unreachable", f"cannot find the host {host}: {error}") from error
+    addresses = [str(place[0]) for *_, place in found]
+    for text in addresses:
+        address = ipaddress.ip_address(text)
+        address = getattr(address, "ipv4_mapped", None) or address
+        if not (address.is_global and not address.is_multicast) and not any(address in x for x in allowed):
+            message = f"{host} is a private address; the operator can allow it with FRAMEQUEUE_ALLOW_NETWORKS"
+            raise JobError("input_refused", message)
+    return addresses
+
+
+class Web:
+    def __init__(self, allowed: Sequence[Network], limit: int) -> None:
+        self._allowed = allowed
+        self._limit = limit
+        # The bare transport keeps no cookies between callers. Connections are not kept either: they are
+        # pooled by address, and one made for one host's certificate must not serve another host.
+        self._transport = httpx.HTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
+
+    def download(self, address: str) -> BinaryIO:
+        """Messages name the host only, since the rest of an address may be a signature."""
+        url = httpx.URL(address)
+        try:
+            for _ in range(MAX_REDIRECTS + 1):
+                with closing(self._get(url)) as response:
+                    if not response.has_redirect_location:
+                        return self._save(response, url.host)
+                    url = url.join(response.headers["location"])
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.DecodingError) as error:
+            raise JobError("input_refused", f"{url.host} sent an answer that is not usable: {error}") from error
+        except (httpx.TransportError, OSError) as error:
+            raise PassingError("input_unreachable", f"cannot download from {url.host}: {error!r}") from error
+        raise JobError("input_refused", f"{url.host} redirects more than {MAX_REDIRECTS} times")
+
+    def _get(self, url: httpx.URL) -> httpx.Response:
+        """Connects to the very address that was checked, so that a second look-up cannot change it."""
+        host = url.raw_host.decode()
+        *others, last = permitted_addresses(host, self._allowed)
+
+        def connect(address: str) -> httpx.Response:
+            request = httpx.Request(
+                "GET",
+                url.copy_with(host=address),
+                headers={"Host": url.netloc.decode(), "User-Agent": "framequeue", "Accept": "*/*"},
+                extensions={"sni_hostname": host, "timeout": TIMEOUT.as_dict()},
+            )
+            if url.userinfo:
+                request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
+            return self._transport.handle_request(request)
+
+        for address in others:
+            try:
+                return connect(address)
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                continue
+        return connect(last)
+
+    def _save(self, response: httpx.Response, host: str) -> BinaryIO:
+        status = response.status_code
+        if status != 200:
+            message = f"{host} answered {status} {response.reason_phrase}"
+            if status >= 500 or status in (408, 429):
+                raise PassingError("input_unreachable", message)
+            raise JobError("input_not_found" if status in (404, 410) else "input_refused", message)
+        began = time.monotonic()
+        with ExitStack() as on_error:
+            file = on_error.enter_context(tempfile.TemporaryFile())
+            for chunk in response.iter_bytes():
+                file.write(chunk)
+                check_size(file.tell(), self._limit)
+                if time.monotonic() - began > GRACE_SECONDS + file.tell() / SLOWEST_BYTES_A_SECOND:
+                    raise PassingError("input_unreachable", f"{host} sends too slowly")
+            file.seek(0)
+            on_error.pop_all()
+            return file

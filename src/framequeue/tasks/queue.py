@@ -1,0 +1,94 @@
+"""The queue as every role uses it: the records, the files, and Celery's wake-ups."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from functools import cached_property
+
+import orjson
+from kombu.exceptions import KombuError
+from redis import RedisError
+
+from framequeue.jobs.errors import JobError
+from framequeue.settings import Settings
+from framequeue.store.records import NewJob, Records
+from framequeue.store.sources import Sources, open_blobs
+from framequeue.tasks.app import DRAIN, celery_app, queue_name
+from framequeue.tasks.grouping import Grouper
+
+log = logging.getLogger(__name__)
+
+
+class Queue:
+    def __init__(self, settings: Settings) -> None:
+        self.records = Records(settings)
+        self.blobs = open_blobs(settings)
+        self.sources = Sources(settings, self.blobs)
+        self.celery = celery_app(settings)
+        self._lease_seconds = settings.lease_seconds
+        self.tick_seconds = min(1, settings.lease_seconds / 5)
+
+    def submit(self, job: NewJob) -> Future[str]:
+        """Resolves once the job is on disk, to its id or that of the first job with its idempotency key."""
+        future: Future[str] = Future()
+        future.set_running_or_notify_cancel()  # A caller that hangs up must not cancel it under the writer.
+        self._submissions.add((job, future))
+        return future
+
+    @cached_property
+    def _submissions(self) -> Grouper[tuple[NewJob, Future[str]]]:
+        return Grouper(self._write)
+
+    def _write(self, group: list[tuple[NewJob, Future[str]]]) -> None:
+        try:
+            ids, asleep = self.records.submit([job for job, _ in group])
+        except Exception as error:
+            for _, future in group:
+                future.set_exception(error)
+            return
+        self.wake(asleep)
+        for (_, future), id in zip(group, ids, strict=True):
+            if id:
+                future.set_result(id)
+            else:
+                future.set_exception(idempotency_clash())
+
+    def wake(self, models: Iterable[str]) -> None:
+        for model in models:
+            try:
+                self.celery.send_task(DRAIN, queue=queue_name(model), ignore_result=True)
+            except (KombuError, RedisError, OSError) as error:
+                log.warning("could not wake a worker of %s; the next sweep will: %s", model, error)
+
+    def delete(self, id: str) -> bool:
+        """The job stops first and its record goes last, so a failure half way can be tried again."""
+        record = self.records.cancel(id)
+        if record is None:
+            return False
+        for key in orjson.loads(record["blobs"]):
+            self.blobs.delete(key)
+        if "pointer" in record:
+            self.blobs.delete(record["pointer"].decode())
+        self.records.delete(id)
+        return True
+
+    def sweep_until(self, stop: threading.Event) -> None:
+        """Expires, retries and reaps jobs, and makes up for lost wake-ups. Any number of these may run."""
+        in_touch_since = last_sweep = time.monotonic()
+        while not stop.wait(self.tick_seconds):
+            # After an outage or a suspend every lease looks expired: living workers get time to renew theirs.
+            if time.monotonic() - last_sweep > 2.5 * self.tick_seconds:
+                in_touch_since = time.monotonic()
+            try:
+                asleep = self.records.sweep(reap=time.monotonic() - in_touch_since > self._lease_seconds / 2)
+            except RedisError:
+                in_touch_since = time.monotonic()
+                continue
+            last_sweep = time.monotonic()
+            self.wake(asleep)
+
+
+def idempotency_clash() -> JobError:
+    return JobError("idempotency_key_reused", "this Idempotency-Key was used with a different request")

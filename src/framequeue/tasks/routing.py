@@ -1,0 +1,69 @@
+"""Which model takes a request, and whether it can."""
+
+from pydantic import ValidationError
+
+from framequeue.catalog import Entry
+from framequeue.jobs.errors import JobError, SetupError, explain
+from framequeue.jobs.request import JobRequest
+from framequeue.jobs.workers import ModelInfo
+from framequeue.models import Model, Params
+
+
+def model_class(entry: Entry) -> type[Model]:
+    found = entry.import_class()
+    if not (isinstance(found, type) and issubclass(found, Model) and getattr(found, "tasks", None)):
+        raise SetupError(f"model {entry.name}: {entry.class_path} must be a framequeue Model with `tasks`")
+    return found
+
+
+class Router:
+    def __init__(self, catalog: dict[str, Entry]) -> None:
+        self._catalog = catalog
+        self._tasks = {name: model_class(entry).tasks for name, entry in catalog.items()}
+        # For each task, the last model that asks to be its default, or else the first that has it.
+        self._defaults = {task: name for name in reversed(catalog) for task in self._tasks[name]}
+        for name, entry in catalog.items():
+            if unknown := set(entry.default_for) - set(self._tasks[name]):
+                raise SetupError(f"model {name} is the default for {sorted(unknown)}, which it cannot do")
+            self._defaults.update(dict.fromkeys(entry.default_for, name))
+
+    def entry(self, name: str) -> Entry:
+        if name not in self._catalog:
+            raise JobError("unknown_model", f"there is no model {name!r}; there are {', '.join(self._catalog)}")
+        return self._catalog[name]
+
+    def models(self) -> list[ModelInfo]:
+        return [
+            ModelInfo(
+                **entry.model_dump(include={"name", "source", "revision", "precision"}),
+                tasks=list(self._tasks[name]),
+                default_for=[task for task in self._tasks[name] if self._defaults[task] == name],
+            )
+            for name, entry in self._catalog.items()
+        ]
+
+    def route(self, request: JobRequest) -> tuple[str, Params]:
+        task = request.task
+        if task not in self._defaults:
+            raise JobError("unknown_task", f"there is no task {task!r}; there are {', '.join(self._defaults)}")
+        model = self.entry(request.model or self._defaults[task]).name
+        if task not in self._tasks[model]:
+            raise JobError("unknown_task", f"{model} cannot {task}; it can {', '.join(self._tasks[model])}")
+        try:
+            params = self._tasks[model][task].model_validate(request.params)
+        except ValidationError as error:
+            raise JobError("invalid_params", explain(error, "params")) from error
+        _check_inputs(request, params)
+        return model, params
+
+
+def _check_inputs(request: JobRequest, params: Params) -> None:
+    for index, given in enumerate(request.inputs):
+        kinds = ["text"] if given.text is not None else ["video"] if given.frames else ["image", "video"]
+        if not any(kind in params.accepts for kind in kinds):
+            message = f"input {index} is {' or '.join(kinds)}; {request.task} takes {' or '.join(params.accepts)}"
+            raise JobError("invalid_input", message)
+        if given.frames and (params.start or params.end or params.segment_seconds):
+            raise JobError("invalid_params", "start, end and segment_seconds need times, which ready-cut frames lack")
+    if params.segment_seconds and len(request.inputs) > 1:
+        raise JobError("invalid_params", "segment_seconds takes one input; send a job for each video")

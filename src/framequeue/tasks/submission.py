@@ -1,0 +1,72 @@
+"""Turns a checked request into the record that is queued."""
+
+import hashlib
+import json
+import mimetypes
+from typing import NamedTuple
+
+import orjson
+from pydantic import BaseModel, JsonValue
+from pydantic_core import to_json
+
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.request import Input, JobRequest
+from framequeue.models import Params
+from framequeue.store.records import NewJob, microseconds
+from framequeue.store.sources import STORED
+
+MAX_RECORD_BYTES = 2**20
+
+
+class Spec(BaseModel):
+    """What a worker needs of a job."""
+
+    inputs: list[Input]
+    params: dict[str, JsonValue]
+
+
+class StoredFile(NamedTuple):
+    """A file that came with its job."""
+
+    key: str
+    digest: str
+    name: str  # Or its media type: only a hint of what it will cost.
+
+
+def _cost(given: Input, params: Params, files: dict[str, StoredFile]) -> int:
+    """About how many rows it puts through the model. A wrong guess only makes a claim larger or smaller."""
+    if given.url is None:
+        return len(given.frames or "1")
+    name = files[given.url].name if given.url in files else given.url
+    media_type = mimetypes.guess_type(name.partition("?")[0].rpartition("/")[2])[0] or name
+    return params.frames if media_type.startswith("video/") else 1
+
+
+def new_job(
+    id: str, request: JobRequest, model: str, params: Params, files: list[StoredFile], once: str | None
+) -> NewJob:
+    by_url = {STORED + file.key: file for file in files}
+    spec = Spec(inputs=request.inputs, params=request.params).model_dump_json(exclude_none=True).encode()
+    metadata = to_json(request.metadata, inf_nan_mode="null")
+    if len(spec) + len(metadata) > MAX_RECORD_BYTES:
+        raise JobError("too_large", f"a job's texts, addresses, params and metadata may take {MAX_RECORD_BYTES} bytes")
+    return NewJob(
+        id=id,
+        task=request.task,
+        model=model,
+        priority=request.priority,
+        cost=sum(_cost(given, params, by_url) for given in request.inputs),
+        ttl_microseconds=max(1, microseconds(request.ttl)) if request.ttl else 0,
+        spec=spec,
+        metadata=metadata,
+        blobs=orjson.dumps([file.key for file in files]),
+        once=once or "",
+        digest=_digest(request, by_url) if once else "",
+    )
+
+
+def _digest(request: JobRequest, files: dict[str, StoredFile]) -> str:
+    """The same for the same request, whatever the order of its JSON keys or its form's boundary."""
+    inputs = [[x.text, x.url is None, [files[u].digest if u in files else u for u in x.urls]] for x in request.inputs]
+    content = request.model_dump(exclude={"inputs"}) | {"inputs": inputs}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

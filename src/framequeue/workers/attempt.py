@@ -1,0 +1,64 @@
+"""One claimed job on its way through a worker."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import orjson
+
+from framequeue.jobs.media import MediaInfo
+from framequeue.models import Params
+from framequeue.store.records import Claim
+from framequeue.tasks.submission import Spec
+from framequeue.workers.pieces import Segment, Shown, Work
+
+
+@dataclass(eq=False)
+class Attempt:
+    claim: Claim
+    spec: Spec
+    params: Params
+    media: list[MediaInfo] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    results: list[bytes] = field(default_factory=list)  # The whole job's, then each segment's.
+    timings: dict[str, float] = field(default_factory=dict)
+    ended: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return len(self.results) > len(self.segments)
+
+    def spent(self, stage: str, seconds: float) -> None:
+        self.timings[stage] = round(self.timings.get(stage, 0) + seconds, 6)
+
+    def outcome(self) -> bytes:
+        """The job's `result` and `media`, as a JSON object."""
+        result, *parts = map(orjson.loads, self.results)
+        if parts:
+            result["segments"] = [x._asdict() | part for x, part in zip(self.segments, parts, strict=True)]
+        media = [vars(info) for info in self.media]
+        return orjson.dumps({"result": self.params.finish(result), "media": media})
+
+
+@dataclass(eq=False)
+class Piece:
+    """What the model takes at once: all of a job's inputs, or one segment of its video."""
+
+    attempt: Attempt
+    inputs: list[Shown | str]
+    memory: BinaryIO | None = None
+    done: threading.Event | None = None  # For a decoder that must not run far ahead of the model.
+
+    @property
+    def rows(self) -> int:
+        return sum(given.frames if isinstance(given, Shown) else 1 for given in self.inputs)
+
+    @property
+    def work(self) -> Work:
+        return Work(self.attempt.claim.task, self.attempt.params, self.inputs)
+
+    def release(self) -> None:
+        if self.memory:
+            self.memory.close()
+        if self.done:
+            self.done.set()

@@ -1,0 +1,92 @@
+"""A child process that turns files into pixels of the model's size."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import BinaryIO
+
+from PIL import Image
+
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.request import MAX_FRAMES
+from framequeue.media import Video, open_media
+from framequeue.workers.child import Report, answer_calls
+from framequeue.workers.pieces import Decoded, Order, Segment
+
+MAX_SEGMENTS = 20_000
+FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
+
+
+@contextmanager
+def _only_job_errors() -> Iterator[None]:
+    try:
+        yield
+    except JobError:
+        raise
+    except Exception as error:
+        raise JobError("decode_failed", f"the file could not be decoded: {error!r}") from error
+
+
+def _segments(video: Video, order: Order) -> list[Segment]:
+    length, duration = order.segment_seconds, video.info.duration
+    if length is None or duration is None:
+        return []
+    end = min(order.end or duration, duration)
+    # A last part under a millisecond is rounding, not a segment.
+    count = max(1, math.ceil((end - order.start - 1e-3) / length))
+    if count > MAX_SEGMENTS:
+        message = f"segments of {length:g} s make {count} of this video; the limit is {MAX_SEGMENTS}"
+        raise JobError("too_large", message)
+    starts = [round(order.start + index * length, 6) for index in range(count)]
+    bounds = zip(starts, [*starts[1:], end], strict=True)
+    return [Segment(a, b, video.pick(order.frames, a, b, keyframes=order.keyframes)) for a, b in bounds]
+
+
+class Decoder:
+    """Between `read` and `close` it holds one file open, and gives that file's segments in order."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._open = ExitStack()
+
+    def read(self, files: list[BinaryIO], order: Order) -> Decoded:
+        source, memory = files
+        self._order = order
+        with _only_job_errors(), memory, ExitStack() as opened:
+            media = opened.enter_context(open_media(opened.enter_context(source)))
+            if media.info.kind not in order.accepts:
+                message = f"this is a {media.info.kind} file, where only {' or '.join(order.accepts)} will do"
+                raise JobError("invalid_input", message.replace("a image", "an image"))
+            if (order.frames if isinstance(media, Video) else 1) > order.frames_left:
+                raise JobError("too_large", f"a job's inputs may come to {MAX_FRAMES} frames; split the job")
+            shown_at = None if order.exact else order.size
+            if not isinstance(media, Video):
+                self._append(memory, iter([media.read(shown_at)]))
+                return Decoded(media.info, [])
+            times = media.pick(order.frames, order.start, order.end, keyframes=order.keyframes)
+            segments = _segments(media, order)
+            self._append(memory, media.read(times, shown_at))
+            if segments:
+                self._frames = media.read([time for x in segments for time in x.frame_times], shown_at)
+                self._open = opened.pop_all()
+            return Decoded(media.info.model_copy(update={"frame_times": times}), segments)
+
+    def next_segment(self, files: list[BinaryIO]) -> None:
+        with _only_job_errors(), files[0] as memory:
+            self._append(memory, islice(self._frames, self._order.frames))
+
+    def close(self, files: list[BinaryIO]) -> None:
+        self._frames = iter(())
+        self._open.close()
+
+    def _append(self, memory: BinaryIO, pictures: Iterator[Image.Image]) -> None:
+        with open(memory.fileno(), "ab", closefd=False) as out:
+            for index, picture in enumerate(pictures):
+                out.write(picture.resize(self._order.size, FILTERS[self._order.resample]).tobytes())
+                if index:
+                    self._report("decoding")
+
+
+if __name__ == "__main__":
+    answer_calls(Decoder)

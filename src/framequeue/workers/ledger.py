@@ -1,0 +1,105 @@
+"""The claims that a worker holds: room for more, their leases, and their commits."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+
+from redis import RedisError
+
+from framequeue.jobs.errors import JobError, PassingError
+from framequeue.store.records import Claim, Ending, Outcome, failure
+from framequeue.tasks.grouping import Grouper
+from framequeue.tasks.queue import Queue
+from framequeue.workers.attempt import Attempt
+
+log = logging.getLogger(__name__)
+
+LARGEST_RESULT_IN_REDIS = 64 * 1024
+
+
+def failed(error: JobError) -> tuple[Ending, bytes]:
+    return "retry" if isinstance(error, PassingError) else "failed", failure(error)
+
+
+class Ledger:
+    def __init__(self, queue: Queue, window: int) -> None:
+        self.window = window
+        self.room = window
+        self._queue = queue
+        self._changed = threading.Condition()
+        self._held: dict[Claim, Attempt] = {}
+        self._commits: Grouper[tuple[Attempt, Ending, bytes]] = Grouper(self._commit)
+
+    def hold(self, attempts: list[Attempt]) -> None:
+        with self._changed:
+            self._held.update((attempt.claim, attempt) for attempt in attempts)
+            self.room -= sum(attempt.claim.cost for attempt in attempts)
+
+    def wait_for_room(self, needed: int, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.room >= needed, seconds)
+
+    def end(self, *endings: tuple[Attempt, Ending, bytes]) -> None:
+        """The first ending of an attempt counts. Its room is free at once; its lease runs until the commit."""
+        first = []
+        with self._changed:
+            for attempt, ending, body in endings:
+                if not attempt.ended:
+                    attempt.ended = True
+                    self.room += attempt.claim.cost
+                    first.append((attempt, ending, body))
+            self._commits.add(*first)
+            self._changed.notify_all()
+
+    def renew(self) -> None:
+        with self._changed:
+            held = dict(self._held)
+        if held:
+            # The commit of a lost claim is fenced off, so this only stops the work on it.
+            self.end(*((held[claim], "released", b"") for claim in self._queue.records.renew(list(held))))
+
+    def hand_back(self, patience: float) -> None:
+        """Lets the jobs in hand finish for a while, and returns the rest to the queue at no cost to them."""
+        self.wait_for_room(self.window, patience)
+        with self._changed:
+            self.end(*((attempt, "released", b"") for attempt in self._held.values()))
+        self._commits.close(patience)
+
+    def _commit(self, group: list[tuple[Attempt, Ending, bytes]]) -> None:
+        outcomes = [
+            Outcome(
+                attempt.claim,
+                *(self._succeed(attempt) if ending == "succeeded" else (ending, body)),
+                attempt.timings,
+            )
+            for attempt, ending, body in group
+        ]
+        while True:
+            try:
+                unused = self._queue.records.commit(outcomes)
+                break
+            except RedisError as error:
+                log.warning("cannot commit %d jobs yet: %s", len(outcomes), error)
+                time.sleep(self._queue.tick_seconds)
+        with self._changed:
+            for outcome in outcomes:
+                del self._held[outcome.claim]
+        for key in unused:
+            with suppress(JobError):
+                self._queue.blobs.delete(key)
+
+    def _succeed(self, attempt: Attempt) -> tuple[Ending, bytes]:
+        try:
+            outcome = attempt.outcome()
+            if len(outcome) <= LARGEST_RESULT_IN_REDIS:
+                return "succeeded", outcome
+            # The token in the name keeps an attempt that has lost its claim off the winner's file.
+            key = f"results/{attempt.claim.id}.{attempt.claim.token}.json"
+            self._queue.blobs.put(key, outcome)
+            return "stored", key.encode()
+        except JobError as error:
+            return failed(error)
+        except Exception as error:
+            log.exception("job %s: its result could not be finished", attempt.claim.id)
+            return failed(JobError("model_error", f"{type(error).__name__}: {error}"))

@@ -1,0 +1,56 @@
+"""What passes between a worker and its children."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from framequeue.jobs.media import Kind, MediaInfo
+from framequeue.models.interface import Params, Resample
+
+
+class Loaded(NamedTuple):
+    size: tuple[int, int]
+    resample: Resample
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Order:
+    """How to decode one file."""
+
+    size: tuple[int, int]
+    resample: Resample
+    exact: bool  # Decode at full size, although a smaller one would look the same to the model.
+    accepts: tuple[Kind, ...]
+    frames_left: int
+    frames: int
+    start: float
+    end: float | None
+    keyframes: bool
+    segment_seconds: float | None
+
+
+class Segment(NamedTuple):
+    start: float
+    end: float
+    frame_times: list[float]
+
+
+class Decoded(NamedTuple):
+    info: MediaInfo
+    segments: list[Segment]
+
+
+class Shown(NamedTuple):
+    """An input whose frames come next in the piece's shared memory."""
+
+    kind: Kind
+    frames: int
+    times: list[float] | None
+
+
+class Work(NamedTuple):
+    """What the model's process makes one `Request` of."""
+
+    task: str
+    params: Params
+    inputs: list[Shown | str]

@@ -1,0 +1,131 @@
+"""Real processes for tests and benchmarks: Valkey, and framequeue's own roles. All listen on loopback only."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from framequeue.cli.valkey import Valkey
+from framequeue.processes import Process, python_command
+from framequeue.settings import Settings
+
+CATALOG = Path(__file__).with_name("catalog.toml")
+CACHE = Settings().cache
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(check, seconds=60):
+    """The first true value of `check`. A server that does not answer yet counts as false."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if value := check():
+                return value
+        time.sleep(0.03)
+    raise TimeoutError(f"{check} did not come true")
+
+
+class Api(httpx.Client):
+    def __init__(self, url, **options):
+        super().__init__(base_url=url, timeout=700, trust_env=False, **options)
+
+    def submit(self, *inputs, task="echo", wait=0, **fields):
+        """Bytes and paths go as files, strings as text, and dicts as they are."""
+        parts = [(name, (None, x if isinstance(x, str) else json.dumps(x))) for name, x in fields.items()]
+        for given in inputs:
+            if isinstance(given, Path | bytes):
+                parts.append(("file", ("upload", given.read_bytes() if isinstance(given, Path) else given)))
+            else:
+                parts.append(("inputs", (None, json.dumps({"text": given} if isinstance(given, str) else given))))
+        reply = self.post("/v1/jobs", files=[("task", (None, task)), *parts], headers={"Prefer": f"wait={wait}"})
+        assert reply.is_success, reply.text
+        return reply.json()
+
+    def job(self, job, wait=0):
+        return self.get(f"/v1/jobs/{job['id']}", headers={"Prefer": f"wait={wait}"}).raise_for_status().json()
+
+    def finished(self, job, wait=60):
+        job = self.job(job, wait)
+        assert job["finished_at"], job
+        return job
+
+    def run(self, *inputs, **fields):
+        return self.finished(self.submit(*inputs, **fields))
+
+    def workers(self, model):
+        return next(x["workers"] for x in self.get("/v1/models").json()["models"] if x["name"] == model)
+
+
+class Site:
+    """One installation: a data folder, its settings, and the processes that were started on it."""
+
+    def __init__(self, folder, **settings):
+        self.folder = folder
+        self.values = {"data": folder / "data", "catalog": CATALOG, "cache": CACHE} | settings
+        self.valkey = None
+        self._processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.ask_to_stop()
+        for process in self._processes:
+            process.stop(patience=20)
+        if self.valkey:
+            self.valkey.stop()
+
+    @property
+    def settings(self):
+        return Settings(**self.values)
+
+    @property
+    def environment(self):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("FRAMEQUEUE_")}
+        ours = {f"FRAMEQUEUE_{name.upper()}": str(value) for name, value in self.values.items()}
+        return inherited | ours | {"AWS_EC2_METADATA_DISABLED": "true"}
+
+    def start_valkey(self):
+        self.valkey = Valkey(self.folder / "valkey", CACHE)
+        self.valkey.keep_running()
+        self.values["redis_url"] = self.valkey.url
+        return self
+
+    def spawn(self, command, **options):
+        self._processes.append(Process(command, **{"env": self.environment} | options))
+        return self._processes[-1]
+
+    def start(self, *arguments):
+        return self.spawn(python_command("framequeue", *map(str, arguments)))
+
+    def listen(self, role, *arguments):
+        """Starts `api` or `serve`, and gives a client whose `process` is that server."""
+        port = free_port()
+        api = Api(f"http://127.0.0.1:{port}")
+        api.process = self.start(role, "--port", port, *arguments)
+        eventually(lambda: api.get("/healthz").is_success)
+        return api
+
+    def worker(self, api, model="echo", seconds=60):
+        process = self.start("worker", "--model", model)
+
+        def ready():
+            assert process.exit_code is None
+            return any(f"-{process.pid}-" in x["id"] and x["state"] == "ready" for x in api.workers(model))
+
+        eventually(ready, seconds)
+        return process
+
+    def command(self, *arguments):
+        command = python_command("framequeue", *map(str, arguments))
+        return subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=280)
