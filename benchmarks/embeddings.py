@@ -7,6 +7,7 @@ Infinity is installed into an environment of its own, once.
 import argparse
 import base64
 import math
+import mimetypes
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from tests.support.servers import CACHE, Api, Site, eventually, free_port
 
 CLIENTS, LARGE_PIXELS = 16, 5e6
 INFINITY = ["infinity-emb[torch,server,vision,logging]==0.0.78", "torch==2.14.1", "torchvision==0.29.1"]
+INFINITY += ["sentencepiece", "protobuf", "aiohttp"]  # It needs these for SigLIP and for pictures, but does not say so.
 
 
 def photo_sets(folder: Path) -> dict[str, list[Path]]:
@@ -30,6 +32,8 @@ def photo_sets(folder: Path) -> dict[str, list[Path]]:
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() in (".jpg", ".jpeg", ".png"):
             with Image.open(path) as image:
+                if image.mode != "RGB":  # One grey picture stops Infinity for good.
+                    continue
                 sets["over 5 MP" if math.prod(image.size) > LARGE_PIXELS else "web-size"].append(path)
     return {name: paths for name, paths in sets.items() if paths}
 
@@ -42,7 +46,7 @@ def rate(port: int, posts: list[Post], expect: bytes, requests: int) -> float:
 
 def framequeue(site: Site, entry: Entry, sets: dict[str, list[Path]], requests: int) -> dict[str, float]:
     api = site.listen("serve", "--model", entry.name)
-    eventually(lambda: api.get("/readyz").is_success, 900)
+    eventually(lambda: api.get("/readyz").is_success, 900, alive=api.process)
 
     def post(path: Path) -> Post:
         fields, files = {"task": "embed", "model": entry.name}, {"file": (path.name, path.read_bytes())}
@@ -59,11 +63,11 @@ def infinity(site: Site, entry: Entry, sets: dict[str, list[Path]], requests: in
     port = free_port()
     options = f"v2 --model-id {entry.source} --engine torch --no-bettertransformer --host 127.0.0.1 --port {port}"
     variables = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "INFINITY_HOME": str(site.folder)}
-    site.spawn([str(program), *options.split(), "--log-level", "error"], env=site.environment | variables)
-    eventually(lambda: Api(f"http://127.0.0.1:{port}").get("/health").is_success, 900)
+    server = site.spawn([str(program), *options.split(), "--log-level", "error"], env=site.environment | variables)
+    eventually(lambda: Api(f"http://127.0.0.1:{port}").get("/health").is_success, 900, alive=server)
 
     def post(path: Path) -> Post:
-        url = f"data:image/{'png' if path.suffix == '.png' else 'jpeg'};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        url = f"data:{mimetypes.guess_type(path)[0]};base64,{base64.b64encode(path.read_bytes()).decode()}"
         return Post.of("/embeddings", json={"model": entry.source, "input": [url], "modality": "image"})
 
     return {name: rate(port, [*map(post, x)], b'"embedding"', requests) for name, x in sets.items()}

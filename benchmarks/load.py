@@ -24,7 +24,7 @@ def send_all(port: int, posts: list[Post], clients: int, expect: bytes) -> tuple
     left = iter(posts)
 
     def client() -> list[float]:
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=900)
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=180)
         seconds = []
         for post in left:
             began = time.perf_counter()

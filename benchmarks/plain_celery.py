@@ -5,7 +5,7 @@ import os
 from celery import Celery
 
 URL = os.environ.get("PLAIN_CELERY_URL")
-app = Celery("plain", broker=URL, backend=URL and URL.replace("redis+socket", "socket"))
+app = Celery("plain", broker=URL, backend=URL)
 app.conf.worker_prefetch_multiplier = 64
 
 

@@ -9,7 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
+import redis
 
+from framequeue.cli.local import running
 from framequeue.cli.valkey import Valkey
 from framequeue.processes import Process, python_command
 from framequeue.settings import Settings
@@ -23,15 +26,23 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def eventually(check, seconds=60):
+def eventually(check, seconds=60, alive=None):
     """The first true value of `check`. A server that does not answer yet counts as false."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
+        assert not alive or alive.exit_code is None, "the process has ended"
         with suppress(httpx.TransportError):
             if value := check():
                 return value
         time.sleep(0.03)
     raise TimeoutError(f"{check} did not come true")
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Api(httpx.Client):
@@ -55,6 +66,8 @@ class Api(httpx.Client):
 
     def finished(self, job, wait=60):
         job = self.job(job, wait)
+        if wait > 600 and not job["finished_at"]:  # One request waits ten minutes at most.
+            return self.finished(job, wait - 600)
         assert job["finished_at"], job
         return job
 
@@ -82,24 +95,30 @@ class Site:
             process.ask_to_stop()
         for process in self._processes:
             process.stop(patience=20)
+        if notice := running(self.settings.data):  # Started on demand by one of our commands.
+            (server := psutil.Process(notice.pid)).terminate()
+            eventually(lambda: gone(server))
         if self.valkey:
             self.valkey.stop()
 
     @property
     def settings(self):
-        return Settings(**self.values)
+        return Settings(**{name: str(value) for name, value in self.values.items()})
 
     @property
     def environment(self):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FRAMEQUEUE_")}
         ours = {f"FRAMEQUEUE_{name.upper()}": str(value) for name, value in self.values.items()}
-        return inherited | ours | {"AWS_EC2_METADATA_DISABLED": "true"}
+        return inherited | ours | {"AWS_EC2_METADATA_DISABLED": "true", "PYTHONPATH": str(CATALOG.parent)}
 
     def start_valkey(self):
         self.valkey = Valkey(self.folder / "valkey", CACHE)
         self.valkey.keep_running()
         self.values["redis_url"] = self.valkey.url
         return self
+
+    def redis(self):
+        return redis.Redis.from_url(self.valkey.url, decode_responses=True)
 
     def spawn(self, command, **options):
         self._processes.append(Process(command, **{"env": self.environment} | options))
@@ -113,17 +132,16 @@ class Site:
         port = free_port()
         api = Api(f"http://127.0.0.1:{port}")
         api.process = self.start(role, "--port", port, *arguments)
-        eventually(lambda: api.get("/healthz").is_success)
+        eventually(lambda: api.get("/healthz").is_success, alive=api.process)
         return api
 
     def worker(self, api, model="echo", seconds=60):
         process = self.start("worker", "--model", model)
 
         def ready():
-            assert process.exit_code is None
             return any(f"-{process.pid}-" in x["id"] and x["state"] == "ready" for x in api.workers(model))
 
-        eventually(ready, seconds)
+        eventually(ready, seconds, alive=process)
         return process
 
     def command(self, *arguments):

@@ -58,6 +58,11 @@ class Request:
     params: Any  # An instance of the task's `Params` class.
     inputs: list[Frames | str]
 
+    @property
+    def media(self) -> list[Frames]:
+        """The inputs that are not text."""
+        return [given for given in self.inputs if isinstance(given, Frames)]
+
 
 class Model(ABC):
     """The API imports subclasses to check parameters, so heavy imports belong inside `load`."""

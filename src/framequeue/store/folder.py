@@ -33,8 +33,9 @@ class FolderWriter(Writer):
             with self._partial.open("ab") as file:
                 file.write(rest)
                 file.flush()
+                # Renamed first, so that one commit of the file system's journal covers both syncs.
+                self._partial.rename(self._path)
                 os.fsync(file.fileno())
-            self._partial.rename(self._path)
             folder = os.open(self._path.parent, os.O_RDONLY)
             try:
                 os.fsync(folder)

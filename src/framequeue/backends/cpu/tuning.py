@@ -46,10 +46,11 @@ class Tuning(BaseModel):
         return max(faithful, key=lambda trial: trial.rows_per_second).engine
 
 
-def cosines(first: Array, second: Array) -> Array:
+def agreement(first: Array, second: Array) -> Array:
+    """For each row, the cosine, less a little for any difference in length: a model's output may be one number."""
     a, b = (rows.reshape(len(rows), -1).astype(np.float64) for rows in (first, second))
-    lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
-    return np.asarray(np.nan_to_num((a * b).sum(axis=1) / np.maximum(lengths, 1e-30)))
+    energy = np.maximum(np.square(a).sum(axis=1) + np.square(b).sum(axis=1), 1e-30)
+    return np.asarray(np.nan_to_num(1 - np.square(a - b).sum(axis=1) / energy))
 
 
 def _measure(forward: Forward, samples: Array) -> tuple[Array, float]:
@@ -86,14 +87,14 @@ def tune(
         except Exception as error:
             log.warning("%s cannot run this module: %s", engine.name, error)
             continue
-        agreement = cosines(results, expected)
+        cosines = agreement(results, expected)
         trials.append(
             Trial(
                 engine=engine.name,
                 rows_per_second=rate,
-                mean_cosine=agreement.mean(),
-                worst_cosine=agreement.min(),
-                alone_cosine=cosines(alone, results[:1])[0],
+                mean_cosine=cosines.mean(),
+                worst_cosine=cosines.min(),
+                alone_cosine=agreement(alone, results[:1])[0],
             )
         )
         del forward  # Or two engines' weights would be in memory at once.

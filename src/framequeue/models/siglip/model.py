@@ -73,7 +73,7 @@ class Siglip(Model):
 
     def run(self, batch: list[Prepared]) -> list[Result]:
         read = self._text_vectors(batch)
-        pixels = [x.pixels for job in batch for x in job.request.inputs if isinstance(x, Frames)]
+        pixels = [x.pixels for job in batch for x in job.request.media]
         vectors = unit(self._see(np.concatenate(pixels))) if pixels else np.empty(0)
         seen = iter(np.split(vectors, np.cumsum([len(frames) for frames in pixels], dtype=int)))
 
@@ -85,7 +85,7 @@ class Siglip(Model):
                 results.append({"embeddings": embeddings} | ({"warnings": job.warnings} if job.warnings else {}))
             else:
                 prompts = np.stack(list(texts))
-                rankings = [self._classify(job.request.params, x, next(seen), prompts) for x in inputs]
+                rankings = [self._classify(job.request.params, x, next(seen), prompts) for x in job.request.media]
                 results.append({"labels": rankings})
         return results
 
@@ -97,7 +97,7 @@ class Siglip(Model):
         self._label_vectors.update((ids, vectors[ids].copy()) for ids in new if ids in labels)
         return vectors
 
-    def _classify(self, params: ClassifyParams, shown: Any, frames: Array, prompts: Array) -> list[Result]:
+    def _classify(self, params: ClassifyParams, shown: Frames, frames: Array, prompts: Array) -> list[Result]:
         logits = np.vstack([pooled(frames), frames]) @ prompts.T * self._scale + self._bias
         return rank(params.labels, shown, logits[0], logits[1:])
 

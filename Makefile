@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+export SRC LABELS PHOTOS
+
+.PHONY: install demo test lint bench openapi
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	@$(BIN)/python examples/demo.py "$$SRC" "$$LABELS"
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.queue
+	$(BIN)/python -m benchmarks.frames
+	$(BIN)/python -m benchmarks.embeddings "$${PHOTOS:?set PHOTOS to a folder of photos}"
+
+openapi: $(INSTALLED)
+	$(BIN)/python -m tests.test_openapi > api/openapi.json

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from tests.support.inputs import Gate
+from tests.support.servers import Site
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in [name for name in os.environ if name.startswith("FRAMEQUEUE_")]:
+    del os.environ[name]  # The tests must never reach a developer's own service.
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Nothing is running yet. Leases and back-off are short, so that recovery is quick."""
+    with Site(tmp_path, lease_seconds=2, retry_seconds=0.01) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def shared_site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    (folder / "allowed").mkdir()
+    settings = {"allow": folder / "allowed", "allow_networks": "127.0.0.1/32", "max_file_bytes": 30_000_000}
+    with Site(folder, retry_seconds=0.01, lease_seconds=5, model_timeout=3, **settings).start_valkey() as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def api(shared_site):
+    """An API with one worker, of the model `echo`."""
+    api = shared_site.listen("api")
+    shared_site.worker(api)
+    return api
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path)
+    yield gate
+    gate.open()

@@ -1,0 +1,86 @@
+"""Each engine runs here whether or not it would be fast here, and the tuner holds them all to fp32."""
+
+import numpy as np
+import pytest
+import torch
+
+from framequeue.backends.cpu import backend as cpu_backend
+from framequeue.backends.cpu.engines import ENGINES, OnnxRuntime, eager, export
+from framequeue.backends.cpu.tuning import EAGER, Trial, Tuning, agreement, tune
+from framequeue.catalog import load_catalog
+from framequeue.settings import Settings
+
+SAMPLES = np.random.default_rng(0).normal(size=(8, 24, 128)).astype(np.float32)
+
+
+def network(seed=0):
+    """It has a few huge channels, as real transformers do, and a width that no group size divides."""
+    torch.manual_seed(seed)
+    norm = torch.nn.LayerNorm(128)
+    torch.nn.init.normal_(norm.bias)
+    norm.weight.data[::50] = 10
+    return torch.nn.Sequential(norm, torch.nn.Linear(128, 272), torch.nn.GELU(), torch.nn.Linear(272, 128)).eval()
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("graphs") / "exported").mkdir()
+    export(network(), SAMPLES, folder)
+    return folder
+
+
+@pytest.fixture
+def backend(tmp_path):
+    entry = load_catalog(None)["siglip-base"].model_copy(update={"batch_size": 3})
+    return lambda: cpu_backend.CpuBackend(entry, Settings(cache=tmp_path), lambda step: None)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_engines_agree_with_fp32(exported, tmp_path, name):
+    ENGINES[name].convert(exported, tmp_path / name)
+    results, expected = ENGINES[name].open(tmp_path / name, 2)(SAMPLES), eager(network(), 2)(SAMPLES)
+    assert agreement(results, expected).min() > 0.999
+    if "int8" in name:
+        assert np.abs(results - expected).max() > 1e-4  # Or nothing was quantised.
+
+
+def test_a_fast_engine_with_wrong_answers_loses(exported):
+    class Careless(OnnxRuntime):
+        def open(self, folder, threads):
+            return lambda rows: rows
+
+    tuning = tune(eager(network(), 1), [Careless("careless")], SAMPLES, exported, 1, lambda step: None)
+    assert ([trial.faithful for trial in tuning.trials], tuning.winner) == ([True, False], EAGER)
+
+
+def test_the_fastest_faithful_engine_wins():
+    trials = [
+        Trial(engine="slow", rows_per_second=1),
+        Trial(engine="good", rows_per_second=2, mean_cosine=0.9995, worst_cosine=0.999),
+        Trial(engine="one bad row", rows_per_second=3, worst_cosine=0.98),
+        Trial(engine="depends on its batch", rows_per_second=4, alone_cosine=0.999),
+    ]
+    assert Tuning(trials=trials).winner == "good"
+
+
+def test_agreement_sees_scale_and_nan():
+    assert list(agreement(np.array([[2.0], [0], [np.nan]]), np.array([[1.0], [0], [1]]))) == [0.8, 1, 0]
+
+
+def test_the_choice_is_cached_until_the_weights_change(backend, monkeypatch):
+    tunings = []
+    monkeypatch.setattr(cpu_backend, "tune", lambda *arguments: tunings.append(1) or tune(*arguments))
+    for seed, count in ((0, 1), (0, 1), (1, 2)):
+        forward = backend().compile("net", lambda seed=seed: network(seed), SAMPLES)
+        assert agreement(forward(SAMPLES), eager(network(seed), 1)(SAMPLES)).min() > 0.999
+        assert len(tunings) == count
+
+
+def test_a_module_that_cannot_be_exported_stays_in_fp32(backend):
+    class Branching(torch.nn.Module):
+        def forward(self, rows):
+            return torch.from_numpy(np.array([sorted(row.flatten().tolist())[:2] for row in rows]))
+
+    used = backend()
+    results = used.compile("net", Branching, SAMPLES)(SAMPLES)
+    assert (used.precisions, results[0, 0]) == ({"net": EAGER}, SAMPLES[0].min())

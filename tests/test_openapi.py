@@ -1,0 +1,23 @@
+"""Run as a module, this prints the document: see `make openapi`."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from framequeue.api.app import create_app
+from framequeue.api.service import Service
+from framequeue.settings import Settings
+
+
+def document():
+    with tempfile.TemporaryDirectory() as folder:
+        return create_app(Service(Settings(data=folder, catalog=None, storage_url=None))).openapi()
+
+
+def test_the_committed_document_is_current():
+    committed = json.loads((Path(__file__).parents[1] / "api" / "openapi.json").read_text())
+    assert committed == document(), "run `make openapi`"
+
+
+if __name__ == "__main__":
+    print(json.dumps(document(), indent=2))

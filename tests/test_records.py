@@ -1,0 +1,155 @@
+"""The job state machine, against a real Valkey."""
+
+import time
+
+import orjson
+import pytest
+
+from framequeue.jobs.job import new_id
+from framequeue.store.records import NewJob, Outcome, Records
+
+ERROR = b'{"code":"x","message":"y"}'
+
+
+@pytest.fixture
+def records(site):
+    site.values.update(lease_seconds=0.001, retry_seconds=1e-6)
+    return Records(site.start_valkey().settings)
+
+
+def job(priority="live", cost=1, ttl=0, once="", digest=""):
+    return NewJob(new_id(), "echo", "m", priority, cost, ttl, b"{}", b"{}", b"[]", once, digest)
+
+
+def submit(records, **fields):
+    return records.submit([job(**fields)])[0][0]
+
+
+def claim(records, room=16):
+    return records.claim("m", room, 16).claims
+
+
+def reap(records):
+    time.sleep(0.005)
+    records.sweep(reap=True)
+
+
+def test_a_repeated_submit_queues_one_job(records):
+    same = job()
+    records.submit([same])
+    (first,) = claim(records)
+    records.submit([same])
+    assert first.id == same.id
+    assert claim(records) == []
+
+
+def test_a_worker_that_lost_its_lease_cannot_commit(records):
+    id = submit(records)
+    (stale,) = claim(records)
+    reap(records)
+    (fresh,) = claim(records)
+    assert records.renew([fresh, stale]) == [stale]
+    assert records.commit([Outcome(stale, "stored", b"stale")]) == ["stale"]
+    assert records.get(id)["status"] == b"running"
+    for _ in range(2):  # The second is the same commit, sent again after a lost reply.
+        assert records.commit([Outcome(fresh, "stored", b"fresh")]) == []
+    assert records.get(id)["pointer"] == b"fresh"
+
+
+def test_an_ended_job_never_changes(records):
+    id = submit(records)
+    (held,) = claim(records)
+    records.commit([Outcome(held, "succeeded", b"{}")])
+    before = records.get(id)
+    records.commit([Outcome(held, ending, ERROR) for ending in ("failed", "retry", "released", "crashed_model")])
+    records.cancel(id)
+    reap(records)
+    assert records.get(id) == before
+    assert claim(records) == []
+
+
+@pytest.mark.parametrize("ending", ["succeeded", "retry", "released"])
+def test_cancel_beats_a_late_commit(records, ending):
+    id = submit(records)
+    (held,) = claim(records)
+    records.cancel(id)
+    records.commit([Outcome(held, ending, ERROR)])
+    reap(records)
+    assert records.get(id)["status"] == b"canceled"
+    assert claim(records) == []
+
+
+def test_a_deleted_job_is_not_brought_back(records):
+    id = submit(records)
+    (held,) = claim(records)
+    records.delete(id)
+    records.commit([Outcome(held, "succeeded", b"{}")])
+    reap(records)
+    assert records.get(id) is None
+
+
+def test_claims_go_by_cost(records):
+    for cost in (10, 10, 1):
+        submit(records, cost=cost)
+    claimed = records.claim("m", 16, 16)
+    assert [x.cost for x in claimed.claims] == [8, 8]
+    assert (claimed.room_needed, claimed.wake_another) == (1, True)
+
+
+def test_live_jobs_go_first_and_bulk_does_not_starve(records):
+    bulk = [submit(records, priority="bulk") for _ in range(3)]
+    for _ in range(20):
+        submit(records)
+    order = [claim(records, room=1)[0].id for _ in range(23)]
+    assert [order.index(id) for id in bulk] == [9, 19, 22]
+
+
+def test_a_job_past_its_ttl_is_not_claimed(records):
+    id = submit(records, ttl=1)
+    assert claim(records) == []
+    assert records.get(id)["status"] == b"expired"
+
+
+def test_ttl_does_not_stop_a_running_job(records):
+    id = submit(records, ttl=500_000)
+    claim(records)
+    time.sleep(0.6)
+    records.sweep(reap=False)
+    assert records.get(id)["status"] == b"running"
+
+
+def test_lost_hosts_make_a_job_run_alone_and_in_the_end_fail(records):
+    id = submit(records)
+    costs = []
+    while claims := claim(records):
+        costs.append(claims[0].cost)
+        reap(records)
+    assert costs == [1, 1] + [16] * 8
+    assert orjson.loads(records.get(id)["error"])["code"] == "worker_lost"
+
+
+@pytest.mark.parametrize(("ending", "tries"), [("retry", 8), ("crashed_model", 3), ("crashed_decoder", 3)])
+def test_tries_are_bounded(records, ending, tries):
+    id = submit(records)
+    while claims := claim(records):
+        records.commit([Outcome(claims[0], ending, ERROR)])
+        reap(records)
+    record = records.get(id)
+    assert (record["status"], int(record["attempts"]), record["error"]) == (b"failed", tries, ERROR)
+
+
+def test_a_retry_waits_for_its_delay(site):
+    site.values["retry_seconds"] = 1000
+    records = Records(site.start_valkey().settings)
+    submit(records)
+    records.commit([Outcome(claim(records)[0], "retry", ERROR)])
+    reap(records)
+    assert claim(records) == []
+    assert records.overview().in_progress == 1
+
+
+def test_a_job_that_is_handed_back_keeps_its_place_and_its_tries(records):
+    first, _ = submit(records), submit(records)
+    records.commit([Outcome(claim(records, room=1)[0], "released")])
+    assert records.get(first)["attempts"] == b"0"
+    assert claim(records, room=1)[0].id == first
