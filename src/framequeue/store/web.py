@@ -54,7 +54,7 @@ class Web:
                     if not response.has_redirect_location:
                         return self._save(response, url.host)
                     url = url.join(response.headers["location"])
-        except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.DecodingError) as error:
+        except (httpx.InvalidURL, httpx.DecodingError) as error:
             raise JobError("input_refused", f"{url.host} sent an answer that is not usable: {error}") from error
         except (httpx.TransportError, OSError) as error:
             raise PassingError("input_unreachable", f"cannot download from {url.host}: {error!r}") from error
@@ -62,6 +62,8 @@ class Web:
 
     def _get(self, url: httpx.URL) -> httpx.Response:
         """Connects to the very address that was checked, so that a second look-up cannot change it."""
+        if url.scheme not in ("http", "https"):
+            raise JobError("input_refused", f"the address redirects to a {url.scheme}: address")
         host = url.raw_host.decode()
         *others, last = permitted_addresses(host, self._allowed)
 
