@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from framequeue.backends.cpu import backend as cpu_backend
-from framequeue.backends.cpu.engines import ENGINES, OnnxRuntime, eager, export
+from framequeue.backends.cpu.engines import ENGINES, OnnxRuntime, eager, export, spread
 from framequeue.backends.cpu.tuning import EAGER, Trial, Tuning, agreement, tune
 from framequeue.catalog import load_catalog
 from framequeue.settings import Settings
@@ -42,6 +42,12 @@ def test_engines_agree_with_fp32(exported, tmp_path, name):
     assert agreement(results, expected).min() > 0.999
     if "int8" in name:
         assert np.abs(results - expected).max() > 1e-4  # Or nothing was quantised.
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 9, 17, 40])
+def test_rows_spread_over_cores_come_back_in_order(count):
+    rows = np.arange(count)
+    assert list(spread(lambda part: -part, lambda part: -part, cores=4)(rows)) == list(-rows)
 
 
 def test_a_fast_engine_with_wrong_answers_loses(exported):

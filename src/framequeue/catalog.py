@@ -1,6 +1,7 @@
 """The models that a service offers: the built-in entries, changed and added to by a user's TOML file."""
 
 import importlib
+import os
 import re
 import sys
 import tomllib
@@ -23,7 +24,7 @@ class Entry(BaseModel):
     revision: str | None = None
     device: str = "cpu"
     precision: Literal["auto", "exact"] = "auto"
-    batch_size: int = Field(8, ge=1, le=128)
+    batch_size: int = Field(max(8, min(64, 2 * (os.cpu_count() or 1))), ge=1, le=128)
     memory_gb: float = Field(0, ge=0)
     default_for: tuple[str, ...] = ()
     options: dict[str, Any] = {}

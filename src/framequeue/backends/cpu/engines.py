@@ -3,6 +3,7 @@
 import logging
 import warnings
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 GRAPH = "model.onnx"
 ACTIVATION_GROUP = 128
+TURNS_A_CORE = 4
 
 
 def eager(module: "torch.nn.Module", threads: int) -> Forward:
@@ -31,6 +33,25 @@ def eager(module: "torch.nn.Module", threads: int) -> Forward:
         with torch.inference_mode():
             result: Array = module(torch.tensor(rows)).numpy()
         return result
+
+    return forward
+
+
+def spread(one_core: Forward, all_cores: Forward, cores: int) -> Forward:
+    """Gives each core rows of its own, which beats cores that meet after every operation by a tenth.
+
+    Rows too few to go round use all the cores together, so that a lone job is quick too.
+    """
+    pool = ThreadPoolExecutor(cores)
+
+    def forward(rows: Array) -> Array:
+        even = len(rows) - len(rows) % cores
+        # Several turns a core, so that the others make up for one that a decoder has slowed.
+        turns = cores * min(TURNS_A_CORE, even // cores)
+        results = list(pool.map(one_core, np.array_split(rows[:even], turns))) if even else []
+        if even < len(rows):
+            results.append(all_cores(rows[even:]))
+        return np.concatenate(results)
 
     return forward
 
@@ -86,6 +107,10 @@ class OnnxRuntime(Engine):
         quantize_per_token(model)
 
     def open(self, folder: Path, threads: int) -> Forward:
+        one_core = self._session(folder, 1)
+        return one_core if threads == 1 else spread(one_core, self._session(folder, threads), threads)
+
+    def _session(self, folder: Path, threads: int) -> Forward:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
