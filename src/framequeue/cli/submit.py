@@ -39,7 +39,7 @@ def _media_in(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         media_type = mimetypes.guess_type(f"file{path.suffix}")[0] or ""
-        other = re.match(r"text/(plain|csv|html)|audio/|application/(json|pdf|xml|zip)", media_type)
+        other = re.match(r"text/(plain|csv|html)|audio/(?!3gpp)|application/(json|pdf|xml|zip)", media_type)
         if path.is_file() and not (hidden or other or path.suffix.lower() in SIDECARS):
             yield path
 

@@ -4,7 +4,7 @@ import json
 import string
 from pathlib import Path
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from framequeue.jobs.errors import SetupError
 
@@ -28,6 +28,9 @@ class TextEncoder:
         if self._strips:
             steps = self._tokenizer.normalizer
             self._tokenizer.normalizer = normalizers.Sequence([x for x in steps if x.normalize_str("!")])
+            # Its vocabulary has the markers as ordinary pieces too; a cut inside one keeps it from matching.
+            cut = pre_tokenizers.Split(Regex("<(?=/s>|pad>|unk>)"), "merged_with_previous")
+            self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([self._tokenizer.pre_tokenizer, cut])
 
     def encode(self, text: str, keep_punctuation: bool = False) -> tuple[tuple[int, ...], int]:
         """The ids, cut or padded to the model's length, and how many the whole text has."""
