@@ -7,12 +7,12 @@ import json
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import av
 from PIL import Image, ImageDraw
 
+SAMPLES = Path(__file__).resolve().parents[1] / "build" / "demo"
 SHAPES = ["a red circle", "a blue square", "a green triangle"]
 EVERYDAY = ["a person", "an animal", "food", "a vehicle", "a building", "a landscape", "a plant", "a document", "space"]
 
@@ -51,11 +51,11 @@ def main(source: str = "", labels: str = "") -> int:
     if source:
         chosen = [label.strip() for label in labels.split(",") if label.strip()]
         return classify(str(Path(source).expanduser()), chosen or EVERYDAY, folder=Path())
-    with tempfile.TemporaryDirectory() as name:
-        make_samples(folder := Path(name))
-        return classify(".", SHAPES, "segment_seconds=2", folder=folder) or submit(
-            "embed", "circle.jpg", "--text", SHAPES[0], folder=folder
-        )
+    SAMPLES.mkdir(parents=True, exist_ok=True)
+    make_samples(SAMPLES)
+    print(f"The sample media is in {SAMPLES}.")
+    failed = classify(".", SHAPES, "segment_seconds=2", folder=SAMPLES)
+    return failed or submit("embed", "circle.jpg", "--text", SHAPES[0], folder=SAMPLES)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Run as a module, this prints the document: see `make openapi`."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,12 @@ def document():
 def test_the_committed_document_is_current():
     committed = json.loads((Path(__file__).parents[1] / "api" / "openapi.json").read_text())
     assert committed == document(), "run `make openapi`"
+
+
+def test_every_reference_resolves():
+    whole = document()
+    references = set(re.findall(r'"\$ref": "([^"]+)"', json.dumps(whole)))
+    assert references == {f"#/components/schemas/{name}" for name in whole["components"]["schemas"]}
 
 
 if __name__ == "__main__":

@@ -43,6 +43,8 @@ def _request_body() -> dict[str, Any]:
     """The route reads its own body, so that uploads stream; this says what it takes."""
     schema = JobRequest.model_json_schema()
     schema["properties"]["inputs"]["items"] = schema.pop("$defs")["Input"]
+    for name in ("params", "metadata"):
+        schema["properties"][name]["additionalProperties"] = True
     texts = {"type": "array", "items": {"type": "string"}}
     form = {name: field for name, field in schema["properties"].items() if name != "inputs"} | {
         "file": {"type": "array", "items": {"type": "string", "format": "binary"}},

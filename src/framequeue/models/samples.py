@@ -30,8 +30,9 @@ def sample_pictures(size: tuple[int, int], count: int = 12) -> Array:
         picture = tint + np.multiply.outer(y - 0.5, random.normal(0, 60, 3))
         for radius in np.sort(0.02 / random.uniform(0.05, 1, int(discs)) ** random.uniform(0.8, 1.2))[::-1]:
             centre_x, centre_y = random.random(2)
-            inside = (x - centre_x) ** 2 + (y - centre_y) ** 2 < radius**2
-            shading = (x[inside] - centre_x) / radius * random.normal(0, 25)
-            picture[inside] = tint + random.normal(0, 50) + random.normal(0, 25, 3) + shading[:, None]
+            band = slice(*np.searchsorted(y[:, 0], [centre_y - radius, centre_y + radius]))
+            inside = (x[band] - centre_x) ** 2 + (y[band] - centre_y) ** 2 < radius**2
+            shading = (x[band][inside] - centre_x) / radius * random.normal(0, 25)
+            picture[band][inside] = tint + random.normal(0, 50) + random.normal(0, 25, 3) + shading[:, None]
         pictures.append(picture + random.normal(0, random.uniform(0, 6), picture.shape))
     return np.asarray(np.clip(pictures, 0, 255), np.uint8)
