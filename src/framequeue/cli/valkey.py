@@ -28,15 +28,15 @@ OPTIONS = {
 def find_program(folder: Path, cache: Path) -> str:
     """A folder stays with the kind of server that wrote it: Redis and Valkey cannot read each other's files."""
     marker = folder / "server"
-    kinds = [marker.read_text()] if marker.exists() else ["valkey-server", "redis-server", "conda-forge"]
-    for kind in kinds:
-        program = shutil.which(kind)
-        if not program and kind != "redis-server" and kind == kinds[-1]:
-            program = str(conda_program("valkey-server", VERSION, "valkey-server", cache))
-        if program:
-            marker.write_text(kind)
-            return program
-    raise SetupError(f"the jobs in {folder} were written by {kinds[0]}, which is not on PATH")
+    if not marker.exists():
+        only_redis = shutil.which("redis-server") and not shutil.which("valkey-server")
+        marker.write_text("redis-server" if only_redis else "valkey-server")
+    name = marker.read_text()
+    if program := shutil.which(name):
+        return program
+    if name == "redis-server":
+        raise SetupError(f"the jobs in {folder} were written by redis-server, which is no longer on PATH")
+    return str(conda_program("valkey-server", VERSION, "valkey-server", cache))
 
 
 class Valkey:

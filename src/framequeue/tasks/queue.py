@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from functools import cached_property
 
 import orjson
-from kombu.exceptions import KombuError
 from redis import RedisError
 
 from framequeue.jobs.errors import JobError
@@ -53,13 +52,14 @@ class Queue:
             if id:
                 future.set_result(id)
             else:
-                future.set_exception(idempotency_clash())
+                message = "this Idempotency-Key was used with a different request"
+                future.set_exception(JobError("idempotency_key_reused", message))
 
     def wake(self, models: Iterable[str]) -> None:
         for model in models:
             try:
                 self.celery.send_task(DRAIN, queue=queue_name(model), ignore_result=True)
-            except (KombuError, RedisError, OSError) as error:
+            except Exception as error:  # The job is safe already, and the callers' threads must go on.
                 log.warning("could not wake a worker of %s; the next sweep will: %s", model, error)
 
     def delete(self, id: str) -> bool:
@@ -88,7 +88,3 @@ class Queue:
                 continue
             last_sweep = time.monotonic()
             self.wake(asleep)
-
-
-def idempotency_clash() -> JobError:
-    return JobError("idempotency_key_reused", "this Idempotency-Key was used with a different request")
