@@ -85,10 +85,7 @@ def test_too_many_pixels_are_refused_from_the_header(side, format, marker, gap, 
 
 @pytest.mark.parametrize(
     "script",
-    [
-        "ffconcat version 1.0\nfile clip.ts\n",
-        "#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\nclip.ts\n#EXT-X-ENDLIST\n",
-    ],
+    ["ffconcat version 1.0\nfile clip.ts\n", "#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\nclip.ts\n#EXT-X-ENDLIST\n"],
 )
 def test_a_playlist_opens_nothing(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -15,10 +15,7 @@ B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
 H264 = {"options": {"x264-params": B_FRAMES}}
 OPEN_H264 = {"options": {"x264-params": f"{B_FRAMES}:open-gop=1"}}
 HEVC = {"codec": "libx265", "options": {"x265-params": f"{B_FRAMES}:log-level=none"}}
-LAYERED_HEVC = {
-    "codec": "libx265",
-    "options": {"x265-params": f"{B_FRAMES}:temporal-layers=3:log-level=none"},
-}
+LAYERED_HEVC = {"codec": "libx265", "options": {"x265-params": f"{B_FRAMES}:temporal-layers=3:log-level=none"}}
 KINDS = {
     "mp4": H264,
     "mp4 open groups": OPEN_H264,

@@ -79,15 +79,7 @@ async def _events(request: Request, boundary: bytes) -> AsyncIterator[Event]:
     events: list[Event] = []
     callbacks: Any = {
         f"on_{name}": lambda data=b"", start=0, end=0, name=name: events.append((name, data[start:end]))
-        for name in (
-            "header_field",
-            "header_value",
-            "header_end",
-            "headers_finished",
-            "part_data",
-            "part_end",
-            "end",
-        )
+        for name in ("header_field", "header_value", "header_end", "headers_finished", "part_data", "part_end", "end")
     }
     ended = False
     try:

@@ -23,8 +23,7 @@ Prefer = Annotated[
     Header(description=f"`wait=N` holds the reply until the job ends, for N seconds at most ({LONGEST_WAIT_SECONDS})."),
 ]
 IdempotencyKey = Annotated[
-    str | None,
-    Header(max_length=255, description="The same request with the same key acts once in 24 hours."),
+    str | None, Header(max_length=255, description="The same request with the same key acts once in 24 hours.")
 ]
 
 

@@ -42,10 +42,7 @@ class Problem(BaseModel):
 
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
-    status: {
-        "description": "A problem document",
-        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
-    }
+    status: {"description": "A problem document", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
     for status in ("4XX", "5XX")
 }
 

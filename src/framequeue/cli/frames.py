@@ -30,14 +30,7 @@ def _clear_frames(folder: Path) -> None:
 
 
 def save_all(
-    files: list[Path],
-    out: Path,
-    count: int,
-    start: float,
-    end: float | None,
-    *,
-    keyframes: bool,
-    as_json: bool,
+    files: list[Path], out: Path, count: int, start: float, end: float | None, *, keyframes: bool, as_json: bool
 ) -> bool:
     """Whether every file could be read. A bad one does not stop the rest."""
     files = list(dict.fromkeys(files))
@@ -58,11 +51,7 @@ def save_all(
             entry = _save(path, folder, count, start, end, keyframes)
             line = f"{entry['kind']}, {entry['width']}x{entry['height']}, saved in {folder}"
         except JobError as error:
-            entry, line, fine = (
-                {"error": {"code": error.code, "message": error.message}},
-                error.message,
-                False,
-            )
+            entry, line, fine = ({"error": {"code": error.code, "message": error.message}}, error.message, False)
         (folder / "media.json").write_text(json.dumps(entry, indent=2) + "\n")
         print(json.dumps({"file": str(path)} | entry) if as_json else printable(f"{path}: {line}"), flush=True)
     return fine

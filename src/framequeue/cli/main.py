@@ -25,8 +25,7 @@ Json = Annotated[bool, Option("--json", help="Print a line of JSON for each item
 Host = Annotated[str, Option(help="Any address but loopback needs FRAMEQUEUE_KEY.")]
 Port = Annotated[int, Option(min=0, max=65535)]
 Allow = Annotated[
-    list[Path] | None,
-    Option(exists=True, file_okay=False, help="A folder that file: inputs may be read from."),
+    list[Path] | None, Option(exists=True, file_okay=False, help="A folder that file: inputs may be read from.")
 ]
 
 
@@ -105,13 +104,7 @@ def submit(
     from framequeue.cli.submit import gather_sources, parse_params, submit_all
 
     sources = gather_sources(files or [], text or [])
-    fields = {
-        "task": task,
-        "model": model,
-        "params": parse_params(param or []),
-        "priority": priority,
-        "ttl": ttl,
-    }
+    fields = {"task": task, "model": model, "params": parse_params(param or []), "priority": priority, "ttl": ttl}
     if not submit_all(connect(_settings(url=url, key=key, data=data)), sources, fields, wait=wait, as_json=as_json):
         raise typer.Exit(1)
 

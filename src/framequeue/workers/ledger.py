@@ -69,9 +69,7 @@ class Ledger:
     def _commit(self, group: list[tuple[Attempt, Ending, bytes]]) -> None:
         outcomes = [
             Outcome(
-                attempt.claim,
-                *(self._succeed(attempt) if ending == "succeeded" else (ending, body)),
-                attempt.timings,
+                attempt.claim, *(self._succeed(attempt) if ending == "succeeded" else (ending, body)), attempt.timings
             )
             for attempt, ending, body in group
         ]

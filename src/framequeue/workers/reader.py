@@ -84,10 +84,8 @@ class Reader:
                     for number, url in enumerate(urls):
                         with _naming(f"frame {number}", needed=True):
                             sizes.append(self._read_file(piece, url, ("image",), piece.rows + number, held)[0])
-                    info, shown = (
-                        sizes[0].model_copy(update={"kind": "video"}),
-                        Shown("video", len(urls), None),
-                    )
+                    info = sizes[0].model_copy(update={"kind": "video"})
+                    shown = Shown("video", len(urls), None)
             attempt.media.append(info)
             piece.inputs.append(shown)
         return decoder

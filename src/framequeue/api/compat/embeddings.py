@@ -39,10 +39,7 @@ async def _read_message(request: Request) -> tuple[list[bytes], list[str]]:
         raise JobError("invalid_request", explain(error)) from error
     except (ValueError, msgpack.UnpackException) as error:
         raise JobError("malformed_request", f"the body is not msgpack: {error!r}") from error
-    images, texts = (
-        message.images or [],
-        [message.text] if isinstance(message.text, str) else message.text or [],
-    )
+    images, texts = (message.images or [], [message.text] if isinstance(message.text, str) else message.text or [])
     if (images and texts) or (message.images is None and message.text is None):
         raise JobError("invalid_request", "send either `images` or `text`")
     if len(images) + len(texts) > MAX_INPUTS:

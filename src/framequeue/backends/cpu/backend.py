@@ -53,16 +53,7 @@ class CpuBackend(Backend):
 
     def _folder(self, name: str, key: str, samples: Array) -> Path:
         runtimes = [found.version for x in ("onnxruntime", "openvino") for found in distributions(name=x)]
-        identity = (
-            RECIPE,
-            name,
-            key,
-            samples.shape,
-            samples.dtype,
-            machine.processor(),
-            machine.flags(),
-            runtimes,
-        )
+        identity = (RECIPE, name, key, samples.shape, samples.dtype, machine.processor(), machine.flags(), runtimes)
         return self._cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
 
     def _tuned(self, name: str, built: Build, samples: Array, folder: Path) -> Tuning:
