@@ -30,7 +30,7 @@ def checkpoint_folder(entry: Entry, report: Callable[[str], None]) -> Path:
             super().__init__(*arguments, **options)
 
         def display(self, *_: Any, **__: Any) -> bool:
-            if self.unit == "B" and (self.total or 0) > 1e6:
+            if self.unit == "B" and self.total and self.total > 1e6:
                 report(f"downloading {entry.source}: {self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB")
             return True
 
