@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from framequeue.jobs.errors import SetupError, explain
+from framequeue.jobs.errors import JobError, SetupError, explain
 
 BUILT_IN = Path(__file__).with_name("catalog.toml")
 
@@ -56,6 +56,12 @@ def load_catalog(user_file: Path | None) -> dict[str, Entry]:
         except ValidationError as error:
             raise SetupError(f"{user_file}: {explain(error, 'models', name)}") from error
     return entries
+
+
+def find_entry(catalog: dict[str, Entry], name: str) -> Entry:
+    if name not in catalog:
+        raise JobError("unknown_model", f"there is no model {name!r}; there are {', '.join(catalog)}")
+    return catalog[name]
 
 
 def _read(file: Path) -> dict[str, dict[str, Any]]:

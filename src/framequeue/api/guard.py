@@ -36,10 +36,10 @@ class Guard:
         self._activity = activity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (refusal := self._refusal(scope)):
-            return await problem(scope["path"], refusal)(scope, receive, send)
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        if refusal := self._refusal(scope):
+            return await problem(scope["path"], refusal)(scope, receive, send)
         self._activity.open_requests += 1
         try:
             return await self._app(scope, receive, send)

@@ -13,7 +13,6 @@ from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import new_id
 from framequeue.jobs.request import MAX_FRAMES
 from framequeue.store.blobs import Blobs, check_size
-from framequeue.store.sources import STORED
 from framequeue.tasks.submission import StoredFile
 
 log = logging.getLogger(__name__)
@@ -96,7 +95,7 @@ class Intake:
         """Gives the file's address."""
         await file.commit()
         self.files.append(StoredFile(file.key, file.digest.hexdigest(), name))
-        return STORED + file.key
+        return self.files[-1].url
 
     async def add(self, data: bytes, name: str = "") -> str:
         file = self.begin()

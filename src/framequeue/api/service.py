@@ -19,7 +19,7 @@ from framequeue.jobs.request import JobRequest
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
 from framequeue.store.records import Record
-from framequeue.store.sources import STORED
+from framequeue.store.sources import scheme
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
 from framequeue.tasks.submission import new_job
@@ -52,7 +52,7 @@ class Service:
     async def submit(self, request: JobRequest, intake: Intake, once: str | None = None) -> str:
         """Gives the job's id, once it is on disk."""
         model, params = self.router.route(request)
-        came_along = {STORED + file.key for file in intake.files}
+        came_along = {file.url for file in intake.files}
         for given in request.inputs:
             urls = [url if url in came_along else await self._admit(url.strip(), intake) for url in given.urls]
             if given.frames:
@@ -70,10 +70,9 @@ class Service:
         return id
 
     async def _admit(self, url: str, intake: Intake) -> str:
-        scheme = url[:8].partition(":")[0].lower()
-        if scheme == "data":
+        if scheme(url) == "data":
             return await intake.add_data_url(url)
-        if scheme in ("file", "upload"):  # These are looked for; the others only read.
+        if scheme(url) in ("file", "upload"):  # These are looked for; the others only read.
             await asyncio.to_thread(self.queue.sources.check, url)
         else:
             self.queue.sources.check(url)

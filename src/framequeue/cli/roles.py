@@ -3,9 +3,8 @@
 import logging
 import signal
 
-from framequeue.catalog import load_catalog
+from framequeue.catalog import find_entry, load_catalog
 from framequeue.cli.output import show_logs
-from framequeue.jobs.errors import SetupError
 from framequeue.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,10 +25,8 @@ def run_worker(settings: Settings, model: str, device: str | None) -> None:
     from framequeue.workers.worker import Worker
 
     show_logs()
-    catalog = load_catalog(settings.catalog)
-    if model not in catalog:
-        raise SetupError(f"there is no model {model!r}; there are {', '.join(catalog)}")
-    worker = Worker(catalog[model].model_copy(update={"device": device or catalog[model].device}), settings)
+    entry = find_entry(load_catalog(settings.catalog), model)
+    worker = Worker(entry.model_copy(update={"device": device or entry.device}), settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: worker.stop())
     worker.run()

@@ -225,14 +225,12 @@ end
 
 function operations.delete()
   local id = take()
-  local record = call('HGETALL', job(id))
-  if #record > 0 then
+  if call('EXISTS', job(id)) == 1 then
     unindex(id)
     call('ZREM', 'fq:jobs', id)
     call('DEL', job(id))
     ended[#ended + 1] = id
   end
-  return record
 end
 
 -- Newest first. Gives the id to go on from ('' at the end), and the matching ids.

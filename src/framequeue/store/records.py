@@ -126,8 +126,8 @@ class Records:
     def cancel(self, id: str) -> Record | None:
         return _record(self._run("cancel", id))
 
-    def delete(self, id: str) -> Record | None:
-        return _record(self._run("delete", id))
+    def delete(self, id: str) -> None:
+        self._run("delete", id)
 
     def page(self, after: str, limit: int, status: str, model: str, task: str) -> tuple[dict[str, Record], str]:
         """Newest first, and where to go on from. "" matches anything. A page may be short and not the last."""

@@ -29,8 +29,8 @@ def _path(url: str) -> Path:
     return Path(unquote(re.sub(r"(?i)^file:(//(localhost)?)?", "", url), errors="surrogateescape"))
 
 
-def _scheme(url: str) -> str:
-    return url.partition(":")[0].lower()
+def scheme(url: str) -> str:
+    return url[:8].partition(":")[0].lower()  # A data address may be megabytes long.
 
 
 def upload_key(url: str) -> str:
@@ -39,11 +39,11 @@ def upload_key(url: str) -> str:
 
 def open_blobs(settings: Settings) -> Blobs:
     url = settings.storage_url
-    if url and _scheme(url) == "s3":
+    if url and scheme(url) == "s3":
         from framequeue.store.s3 import S3Blobs  # boto3 is slow to import, and a folder does not need it.
 
         return S3Blobs(*_bucket_and_key(url), settings)
-    if url and _scheme(url) == "file":
+    if url and scheme(url) == "file":
         return FolderBlobs(_path(url))
     if url and "://" in url:
         raise SetupError(
@@ -60,7 +60,7 @@ class Sources:
 
     def check(self, url: str) -> None:
         """Refuses, at submit, a caller's address that could never be read."""
-        match _scheme(url):
+        match scheme(url):
             case "s3":
                 if not re.fullmatch(r"(?is)s3://[\w.-]+/.+", url):
                     raise JobError("invalid_input", "an S3 address is s3://BUCKET/KEY")
@@ -80,7 +80,7 @@ class Sources:
                 raise JobError("invalid_input", "an address starts with s3:, http:, https:, data:, file: or upload:")
 
     def open(self, url: str) -> BinaryIO:
-        match _scheme(url):
+        match scheme(url):
             case "stored":
                 return self._blobs.open(url.removeprefix(STORED))
             case "upload":

@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from framequeue.catalog import Entry
+from framequeue.catalog import Entry, find_entry
 from framequeue.jobs.errors import JobError, SetupError, explain
 from framequeue.jobs.request import JobRequest
 from framequeue.jobs.workers import ModelInfo
@@ -28,9 +28,7 @@ class Router:
             self._defaults.update(dict.fromkeys(entry.default_for, name))
 
     def entry(self, name: str) -> Entry:
-        if name not in self._catalog:
-            raise JobError("unknown_model", f"there is no model {name!r}; there are {', '.join(self._catalog)}")
-        return self._catalog[name]
+        return find_entry(self._catalog, name)
 
     def models(self) -> list[ModelInfo]:
         return [

@@ -32,6 +32,10 @@ class StoredFile(NamedTuple):
     digest: str
     name: str  # Or its media type: only a hint of what it will cost.
 
+    @property
+    def url(self) -> str:
+        return STORED + self.key
+
 
 def _cost(given: Input, params: Params, files: dict[str, StoredFile]) -> int:
     """About how many rows it puts through the model. A wrong guess only makes a claim larger or smaller."""
@@ -45,7 +49,7 @@ def _cost(given: Input, params: Params, files: dict[str, StoredFile]) -> int:
 def new_job(
     id: str, request: JobRequest, model: str, params: Params, files: list[StoredFile], once: str | None
 ) -> NewJob:
-    by_url = {STORED + file.key: file for file in files}
+    by_url = {file.url: file for file in files}
     spec = Spec(inputs=request.inputs, params=request.params).model_dump_json(exclude_none=True).encode()
     metadata = to_json(request.metadata, inf_nan_mode="null")
     if len(spec) + len(metadata) > MAX_RECORD_BYTES:

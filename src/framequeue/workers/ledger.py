@@ -12,6 +12,7 @@ from framequeue.store.records import Claim, Ending, Outcome, failure
 from framequeue.tasks.grouping import Grouper
 from framequeue.tasks.queue import Queue
 from framequeue.workers.attempt import Attempt
+from framequeue.workers.faults import model_fault
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +97,5 @@ class Ledger:
             key = f"results/{attempt.claim.id}.{attempt.claim.token}.json"
             self._queue.blobs.put(key, outcome)
             return "stored", key.encode()
-        except JobError as error:
-            return failed(error)
         except Exception as error:
-            log.exception("job %s: its result could not be finished", attempt.claim.id)
-            return failed(JobError("model_error", f"{type(error).__name__}: {error}"))
+            return failed(model_fault(error, f"job {attempt.claim.id}: its result could not be finished"))

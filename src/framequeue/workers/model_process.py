@@ -10,22 +10,16 @@ import orjson
 
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import JobError, PassingError, SetupError
+from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models import Frames, Request
 from framequeue.settings import Settings
 from framequeue.workers.child import Report, answer_calls
+from framequeue.workers.faults import model_fault
 from framequeue.workers.pieces import Loaded, Shown, Work
 
 log = logging.getLogger(__name__)
 
 Answer = bytes | JobError
-
-
-def _job_error(error: Exception) -> JobError:
-    if isinstance(error, JobError):  # Made anew, since a plug-in's subclass may not unpickle.
-        return (PassingError if isinstance(error, PassingError) else JobError)(error.code, error.message)
-    log.error("the model failed on a job", exc_info=error)
-    return JobError("model_error", f"{type(error).__name__}: {error}")
 
 
 def _encode(result: Any) -> bytes:
@@ -62,7 +56,7 @@ class Host:
             try:
                 prepared[index] = self._model.prepare(request)
             except Exception as error:
-                answers[index] = _job_error(error)
+                answers[index] = model_fault(error)
         if prepared:
             answers.update(zip(prepared, self._run(list(prepared.values())), strict=True))
         return [answers[index] for index in range(len(batch))]
@@ -75,7 +69,7 @@ class Host:
             return [_encode(result) for result in results]
         except Exception as error:
             if len(items) == 1:
-                return [_job_error(error)]
+                return [model_fault(error)]
         # Halve the batch until the item at fault stands alone.
         self._report("running")
         middle = len(items) // 2
