@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from framequeue.backends.agreement import Trial, Tuning, agreement
 from framequeue.backends.cpu import backend as cpu_backend
 from framequeue.backends.cpu.engines import ENGINES, OnnxRuntime, eager, export, spread
-from framequeue.backends.cpu.tuning import EAGER, Trial, Tuning, agreement, tune
+from framequeue.backends.cpu.tuning import EAGER, tune
 from framequeue.catalog import load_catalog
 from framequeue.settings import Settings
 
@@ -55,8 +56,8 @@ def test_a_fast_engine_with_wrong_answers_loses(exported):
         def open(self, folder, threads):
             return lambda rows: rows
 
-    tuning = tune(eager(network(), 1), [Careless("careless")], SAMPLES, exported, 1, lambda step: None)
-    assert ([trial.faithful for trial in tuning.trials], tuning.winner) == ([True, False], EAGER)
+    trials = tune(eager(network(), 1), [Careless("careless")], SAMPLES, exported, 1, lambda step: None)
+    assert ([trial.faithful(leeway=1) for trial in trials], Tuning(trials=trials).winner) == ([True, False], EAGER)
 
 
 def test_the_fastest_faithful_engine_wins():

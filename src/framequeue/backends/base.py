@@ -21,10 +21,11 @@ class Backend(ABC):
         self.precisions: dict[str, str] = {}
 
     @abstractmethod
-    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None) -> Forward:
+    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None, leeway: float = 1) -> Forward:
         """The fastest faithful form of the module that `build` returns, as a function of NumPy arrays.
 
         The module maps one tensor to one tensor, row by row. `samples` are a few typical rows, on which
         faster number types are compared with fp32. `key` must change whenever the module's weights or code
-        do; it lets later starts skip `build`.
+        do; it lets later starts skip `build`. `leeway` multiplies the error allowed, for an output that is not
+        itself the answer.
         """

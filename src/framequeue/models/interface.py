@@ -36,6 +36,10 @@ class Params(BaseModel):
             raise ValueError(f"end ({self.end:g}) must be after start ({self.start:g})")
         return self
 
+    def places(self, rows: int) -> int:
+        """How much of the model's batch size a request of so many pictures, frames and texts takes."""
+        return rows
+
     def finish(self, result: Result) -> Result:
         """A last look at a job's whole result, its `segments` included. It runs outside the model's process."""
         return result

@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from framequeue.backends.agreement import Tuning
 from framequeue.backends.base import Array, Backend, Build, Forward
 from framequeue.backends.cpu import machine
 from framequeue.backends.cpu.engines import ENGINES, eager, export
-from framequeue.backends.cpu.tuning import EAGER, Tuning, tune
+from framequeue.backends.cpu.tuning import EAGER, tune
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
 from framequeue.settings import Settings
@@ -39,24 +40,25 @@ class CpuBackend(Backend):
         self._cache = settings.cache / "compiled"
         self._threads = settings.threads or machine.cores()
 
-    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None) -> Forward:
+    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None, leeway: float = 1) -> Forward:
         built = cache(lambda: build().float().eval())
         folder, winner = None, EAGER
         if self._entry.precision != "exact":
-            folder = self._folder(name, key or _fingerprint(built, samples), samples)
-            winner = self._tuned(name, built, samples, folder).winner
+            folder = self._folder(name, key or _fingerprint(built, samples), samples, leeway)
+            winner = self._tuned(name, built, samples, leeway, folder).winner
         self.report(f"loading the {name} ({winner})")
         self.precisions[name] = winner
         if folder is None or winner == EAGER:
             return self._in_passes(eager(built(), self._threads))
         return self._in_passes(ENGINES[winner].open(folder / winner, self._threads))
 
-    def _folder(self, name: str, key: str, samples: Array) -> Path:
+    def _folder(self, name: str, key: str, samples: Array, leeway: float) -> Path:
         runtimes = [found.version for x in ("onnxruntime", "openvino") for found in distributions(name=x)]
-        identity = (RECIPE, name, key, samples.shape, samples.dtype, machine.processor(), machine.flags(), runtimes)
+        host = (machine.processor(), machine.flags(), runtimes)
+        identity = (RECIPE, name, key, samples.shape, samples.dtype, leeway, host)
         return self._cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
 
-    def _tuned(self, name: str, built: Build, samples: Array, folder: Path) -> Tuning:
+    def _tuned(self, name: str, built: Build, samples: Array, leeway: float, folder: Path) -> Tuning:
         def report(step: str) -> None:
             self.report(f"tuning the {name} for this machine, once: {step}")
 
@@ -66,10 +68,12 @@ class CpuBackend(Backend):
             # One tuning at a time on a machine, or each would spoil the other's timings.
             with FileLock(self._cache / "tuning.lock"):
                 if not (folder / TUNING).exists():
-                    self._tune_into(folder, built, samples, report)
+                    self._tune_into(folder, built, samples, leeway, report)
         return Tuning.model_validate_json((folder / TUNING).read_bytes())
 
-    def _tune_into(self, folder: Path, built: Build, samples: Array, report: Callable[[str], None]) -> None:
+    def _tune_into(
+        self, folder: Path, built: Build, samples: Array, leeway: float, report: Callable[[str], None]
+    ) -> None:
         scratch = self._cache / "unfinished"
         shutil.rmtree(scratch, ignore_errors=True)
         (exported := scratch / "exported").mkdir(parents=True)
@@ -82,7 +86,8 @@ class CpuBackend(Backend):
         except RuntimeError as error:
             log.warning("the module stays in fp32, since it cannot be exported: %s", error.__cause__ or error)
             engines = []
-        tuning = tune(eager(module, self._threads), engines, samples, exported, self._threads, report)
+        trials = tune(eager(module, self._threads), engines, samples, exported, self._threads, report)
+        tuning = Tuning(trials=trials, leeway=leeway)
         for loser in scratch.iterdir():
             if loser.name != tuning.winner:
                 shutil.rmtree(loser)
