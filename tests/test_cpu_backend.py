@@ -76,7 +76,7 @@ def test_agreement_sees_scale_and_nan():
 
 def test_the_choice_is_cached_until_the_weights_change(backend, monkeypatch):
     tunings = []
-    monkeypatch.setattr(cpu_backend, "tune", lambda *arguments: tunings.append(1) or tune(*arguments))
+    monkeypatch.setattr("framequeue.backends.cpu.tuning.tune", lambda *arguments: tunings.append(1) or tune(*arguments))
     for seed, count in ((0, 1), (0, 1), (1, 2)):
         forward = backend().compile("net", lambda seed=seed: network(seed), SAMPLES)
         assert agreement(forward(SAMPLES), eager(network(seed), 1)(SAMPLES)).min() > 0.999

@@ -39,7 +39,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         if refusal := self._refusal(scope):
-            return await problem(scope["path"], refusal)(scope, receive, send)
+            return await problem(scope, refusal)(scope, receive, send)
         self._activity.open_requests += 1
         try:
             return await self._app(scope, receive, send)

@@ -2,12 +2,16 @@
 
 import asyncio
 import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field
 
 from framequeue.api import views
+from framequeue.api.events import Follower
 from framequeue.api.forms import read_job_request
 from framequeue.api.service import Served, no_such_job, unfinished
 from framequeue.jobs.job import Job, JobSummary, Status
@@ -95,6 +99,19 @@ async def list_jobs(
 async def get_job(id: str, service: Served, prefer: Prefer = None) -> Response:
     record = await service.record(id, _wait_seconds(prefer))
     return Response(await service.view(id, record), media_type=JSON)
+
+
+async def _follower(id: str, service: Served) -> Follower:
+    await service.record(id)  # An unknown job must be a 404, before the stream begins.
+    return Follower(service, id)
+
+
+@router.get("/{id}/events", response_class=EventSourceResponse)
+async def follow_job(follower: Annotated[Follower, Depends(_follower)]) -> AsyncIterator[ServerSentEvent]:
+    """`status` events hold the job, and `text` events its text as it is generated. The stream ends with the job."""
+    async with aclosing(follower.events()) as events:
+        async for event in events:
+            yield event
 
 
 @router.post("/{id}/cancel", response_model=Job)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from redis import RedisError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from framequeue.jobs.errors import JobError, PassingError
 
@@ -47,37 +48,45 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 }
 
 
-def _respond(path: str, status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
+def speaks_msgpack(scope: Scope) -> bool:
+    """Whether a request is in the protocol of embedding servers, whose clients expect an error as one string."""
+    if not scope["path"].startswith("/compat/") or scope["path"].endswith("/generate"):
+        return False
+    model = scope["path"].split("/")[2]
+    return not any(x.name == model and "caption" in x.tasks for x in scope["app"].state.service.router.models())
+
+
+def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
     detail = detail.encode(errors="replace").decode()
-    if path.startswith("/compat/"):  # Its clients expect one msgpack string.
+    if speaks_msgpack(scope):
         return Response(msgpack.packb(detail), status, headers, "application/msgpack")
     document = Problem(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)
     return Response(document.model_dump_json(), status, headers, MEDIA_TYPE)
 
 
-def problem(path: str, error: JobError) -> Response:
+def problem(scope: Scope, error: JobError) -> Response:
     status = 503 if isinstance(error, PassingError) else STATUS_BY_CODE.get(error.code, 422)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}.get(status)
-    return _respond(path, status, error.code, error.message, headers)
+    return _respond(scope, status, error.code, error.message, headers)
 
 
 async def _handle(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
+    scope = request.scope
     match error:
         case JobError():
-            return problem(path, error)
+            return problem(scope, error)
         case HTTPException(status_code=status):
-            return _respond(path, status, HTTPStatus(status).name.lower(), error.detail, error.headers)
+            return _respond(scope, status, HTTPStatus(status).name.lower(), error.detail, error.headers)
         case RequestValidationError():
             faults = (f"{'.'.join(map(str, x['loc'][1:])) or 'body'}: {x['msg']}" for x in error.errors())
-            return problem(path, JobError("invalid_request", "; ".join(faults)))
+            return problem(scope, JobError("invalid_request", "; ".join(faults)))
         case RedisError():
             log.warning("Redis failed: %s", error)
-            return problem(path, PassingError("redis_unavailable", "Redis is not available; try again"))
+            return problem(scope, PassingError("redis_unavailable", "Redis is not available; try again"))
         case ClientDisconnect():
-            return problem(path, JobError("malformed_request", "the client hung up"))
+            return problem(scope, JobError("malformed_request", "the client hung up"))
         case _:
-            return problem(path, JobError("internal_error", "the server failed; its log has the cause"))
+            return problem(scope, JobError("internal_error", "the server failed; its log has the cause"))
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,5 +1,8 @@
 """When a faster number type counts as faithful to fp32, on any device."""
 
+import time
+from collections.abc import Callable
+
 import numpy as np
 from pydantic import BaseModel
 
@@ -50,3 +53,10 @@ def compare(engine: str, rate: float, results: Array, first_alone: Array, expect
         worst_cosine=cosines.min(),
         alone_cosine=agreement(first_alone, results[:1])[0],
     )
+
+
+def timed(work: Callable[[], Array]) -> tuple[Array, float]:
+    """Its rows, and how many it gave a second."""
+    began = time.perf_counter()
+    rows = work()
+    return rows, len(rows) / (time.perf_counter() - began)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -12,9 +13,15 @@ if TYPE_CHECKING:
 Array: TypeAlias = NDArray[Any]
 Forward: TypeAlias = Callable[[Array], Array]
 Build: TypeAlias = "Callable[[], torch.nn.Module]"
+Step: TypeAlias = "Callable[..., torch.Tensor]"
 
 
 class Backend(ABC):
+    device = "cpu"  # As torch names it.
+    busy_rows: int  # How many pictures in a pass keep the device busy.
+    replays = False  # Whether `replay` gains anything.
+    cache: Path
+
     def __init__(self, report: Callable[[str], None]) -> None:
         self.report = report
         """Shows a step of loading to the user, and tells the worker that a long run has not hung."""
@@ -29,3 +36,23 @@ class Backend(ABC):
         do; it lets later starts skip `build`. `leeway` multiplies the error allowed, for an output that is not
         itself the answer.
         """
+
+    @abstractmethod
+    def adapt(
+        self, name: str, module: "torch.nn.Module", probe: Callable[[], Array], *, key: str, leeway: float = 1
+    ) -> None:
+        """Gives a module that is on `device`, and must stay a torch module, its fastest faithful number type.
+
+        `probe` does some typical work with the module. Its results, a row for each sample, are compared and timed.
+        """
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """In bytes."""
+
+    def check_health(self) -> None:  # noqa: B027
+        """Called after a model's error. Ends the process if the device is at fault, so that the jobs run again."""
+
+    def replay(self, step: Step) -> Step:
+        """A quicker form of a function that does the same to the same memory whenever its tensors' shapes recur."""
+        return step

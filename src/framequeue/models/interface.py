@@ -1,19 +1,26 @@
 """What a model is to the worker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from framequeue.backends.base import Array, Backend
 from framequeue.catalog import Entry
+from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import Kind
 from framequeue.jobs.request import MAX_FRAMES
 
-Resample = Literal["bicubic", "bilinear"]
+Resample = Literal["bicubic", "bilinear", "lanczos"]
 Result = dict[str, Any]
+Item = TypeVar("Item")
+
+
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """That many, from the first to the last. Some repeat if there are too few."""
+    return [items[index * (len(items) - 1) // max(count - 1, 1)] for index in range(count)]
 
 
 class Params(BaseModel):
@@ -36,6 +43,11 @@ class Params(BaseModel):
             raise ValueError(f"end ({self.end:g}) must be after start ({self.start:g})")
         return self
 
+    @property
+    def zoom(self) -> int:
+        """By how much a picture is wanted larger than the model's `size`."""
+        return 1
+
     def places(self, rows: int) -> int:
         """How much of the model's batch size a request of so many pictures, frames and texts takes."""
         return rows
@@ -52,6 +64,7 @@ class Frames:
     kind: Kind
     pixels: Array  # Read-only uint8 [frames, height, width, 3]: upright sRGB at the model's size.
     times: list[float] | None
+    span: tuple[float, float] | None = None  # The start and end of the part of the video that they stand for.
 
 
 @dataclass(frozen=True)
@@ -68,13 +81,21 @@ class Request:
         return [given for given in self.inputs if isinstance(given, Frames)]
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """Given by `run` for an item that needs more steps. The next batch has it again, unless its job has ended."""
+
+    text: str = ""  # All of the answer so far, for clients that follow the job's events.
+
+
 class Model(ABC):
     """The API imports subclasses to check parameters, so heavy imports belong inside `load`."""
 
     tasks: ClassVar[Mapping[str, type[Params]]]
 
-    # How pictures are shown to the model. `load` may change both.
+    # How pictures are shown to the model. `load` may change these.
     size: tuple[int, int] = (224, 224)
+    keeps_shape = False  # Not squashed to `size`, but shrunk only as far as still covers it.
     resample: Resample = "bicubic"
 
     def __init__(self, entry: Entry) -> None:
@@ -89,5 +110,5 @@ class Model(ABC):
         return request
 
     @abstractmethod
-    def run(self, batch: list[Any]) -> list[Result]:
-        """One result for each item, in order: JSON values or NumPy arrays."""
+    def run(self, batch: list[Any]) -> Sequence[Result | Unfinished | JobError]:
+        """One answer for each item, in order. A result holds JSON values or NumPy arrays."""

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import BinaryIO
 
 import orjson
@@ -20,7 +21,7 @@ class Attempt:
     params: Params
     media: list[MediaInfo] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
-    results: list[bytes] = field(default_factory=list)  # The whole job's, then each segment's.
+    results: dict[int, bytes] = field(default_factory=dict)  # By `Piece.part`.
     timings: dict[str, float] = field(default_factory=dict)
     ended: bool = False
 
@@ -33,7 +34,7 @@ class Attempt:
 
     def outcome(self) -> bytes:
         """The job's `result` and `media`, as a JSON object."""
-        result, *parts = map(orjson.loads, self.results)
+        result, *parts = (orjson.loads(self.results[part]) for part in sorted(self.results))
         if parts:
             result["segments"] = [x._asdict() | part for x, part in zip(self.segments, parts, strict=True)]
         media = [vars(info) for info in self.media]
@@ -48,10 +49,15 @@ class Piece:
     inputs: list[Shown | str]
     memory: BinaryIO | None = None
     done: threading.Event | None = None  # For a decoder that must not run far ahead of the model.
+    part: int = 0  # 0 for the whole job; its segments count from 1.
 
     @property
     def rows(self) -> int:
         return sum(given.frames if isinstance(given, Shown) else 1 for given in self.inputs)
+
+    @cached_property
+    def places(self) -> int:
+        return self.attempt.params.places(self.rows)
 
     @property
     def work(self) -> Work:

@@ -1,6 +1,7 @@
 """A child process that turns files into pixels of the model's size."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -9,13 +10,14 @@ from typing import BinaryIO
 from PIL import Image
 
 from framequeue.jobs.errors import JobError
+from framequeue.jobs.media import MediaInfo
 from framequeue.jobs.request import MAX_FRAMES
 from framequeue.media import Video, open_media
 from framequeue.workers.child import Report, answer_calls
-from framequeue.workers.pieces import Decoded, Order, Segment
+from framequeue.workers.pieces import Decoded, Order, Segment, Shown
 
 MAX_SEGMENTS = 20_000
-FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
+MAX_PIXELS_SHOWN = 2**30
 
 
 @contextmanager
@@ -28,11 +30,24 @@ def _only_job_errors() -> Iterator[None]:
         raise JobError("decode_failed", f"the file could not be decoded: {error!r}") from error
 
 
+def _size_shown(info: MediaInfo, order: Order) -> tuple[int, int]:
+    zoom = order.zoom if info.kind == "image" else 1
+    width, height = order.size[0] * zoom, order.size[1] * zoom
+    if not order.keeps_shape:
+        return width, height
+    assert info.width and info.height
+    scale = 1 if order.exact else min(1, max(width / info.width, height / info.height))
+    return round(info.width * scale), round(info.height * scale)
+
+
+def _end(video: Video, order: Order) -> float:
+    return min(order.end or math.inf, video.info.duration or 0)
+
+
 def _segments(video: Video, order: Order) -> list[Segment]:
-    length, duration = order.segment_seconds, video.info.duration
-    if length is None or duration is None:
+    length, end = order.segment_seconds, _end(video, order)
+    if length is None:
         return []
-    end = min(order.end or duration, duration)
     # A last part under a millisecond is rounding, not a segment.
     count = max(1, math.ceil((end - order.start - 1e-3) / length))
     if count > MAX_SEGMENTS:
@@ -58,19 +73,23 @@ class Decoder:
             if media.info.kind not in order.accepts:
                 message = f"this is a {media.info.kind} file, where only {' or '.join(order.accepts)} will do"
                 raise JobError("invalid_input", message.replace("a image", "an image"))
-            if (order.frames if isinstance(media, Video) else 1) > order.frames_left:
+            if (frames := order.frames if isinstance(media, Video) else 1) > order.frames_left:
                 raise JobError("too_large", f"a job's inputs may come to {MAX_FRAMES} frames; split the job")
-            shown_at = None if order.exact else order.size
+            self._size = size = _size_shown(media.info, order)
+            if memory.seek(0, os.SEEK_END) // 3 + frames * math.prod(size) > MAX_PIXELS_SHOWN:
+                raise JobError("too_large", f"a job's frames may come to {MAX_PIXELS_SHOWN} pixels; ask for fewer")
+            shown_at = None if order.exact else size
             if not isinstance(media, Video):
                 self._append(memory, iter([media.read(shown_at)]))
-                return Decoded(media.info, [])
+                return Decoded(media.info, Shown("image", 1, size), [])
             times = media.pick(order.frames, order.start, order.end, keyframes=order.keyframes)
             segments = _segments(media, order)
             self._append(memory, media.read(times, shown_at))
             if segments:
                 self._frames = media.read([time for x in segments for time in x.frame_times], shown_at)
                 self._open = opened.pop_all()
-            return Decoded(media.info.model_copy(update={"frame_times": times}), segments)
+            shown = Shown("video", len(times), size, times, (order.start, _end(media, order)))
+            return Decoded(media.info.model_copy(update={"frame_times": times}), shown, segments)
 
     def next_segment(self, files: list[BinaryIO]) -> None:
         with _only_job_errors(), files[0] as memory:
@@ -83,7 +102,7 @@ class Decoder:
     def _append(self, memory: BinaryIO, pictures: Iterator[Image.Image]) -> None:
         with open(memory.fileno(), "ab", closefd=False) as out:
             for index, picture in enumerate(pictures):
-                out.write(picture.resize(self._order.size, FILTERS[self._order.resample]).tobytes())
+                out.write(picture.resize(self._size, Image.Resampling[self._order.resample.upper()]).tobytes())
                 if index:
                     self._report("decoding")
 

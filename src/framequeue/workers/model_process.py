@@ -1,6 +1,7 @@
 """The child process in which the model stays resident."""
 
 import logging
+import math
 import mmap
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -11,18 +12,35 @@ import orjson
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, SetupError
-from framequeue.models import Frames, Request
+from framequeue.models import Frames, Request, Unfinished
 from framequeue.settings import Settings
 from framequeue.workers.child import Report, answer_calls
 from framequeue.workers.faults import model_fault
-from framequeue.workers.pieces import Loaded, Shown, Work
+from framequeue.workers.pieces import Answer, Loaded, Shown, Work
 
 log = logging.getLogger(__name__)
 
-Answer = bytes | JobError
+
+def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
+    if any(isinstance(given, Shown) for given in work.inputs):
+        with next(memories) as memory:
+            unread = np.frombuffer(mmap.mmap(memory.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    inputs: list[Frames | str] = []
+    for given in work.inputs:
+        if isinstance(given, Shown):
+            shape = (given.frames, given.size[1], given.size[0], 3)
+            pixels, unread = unread[: math.prod(shape)], unread[math.prod(shape) :]
+            inputs.append(Frames(given.kind, pixels.reshape(shape), given.times, given.span))
+        else:
+            inputs.append(given)
+    return Request(work.task, work.params, inputs)
 
 
-def _encode(result: Any) -> bytes:
+def _encode(result: Any) -> Answer:
+    if isinstance(result, Unfinished):
+        return result
+    if isinstance(result, JobError):
+        return model_fault(result)
     if not isinstance(result, dict):
         raise TypeError(f"`run` must give a dict for each item, not a {type(result).__name__}")
     # orjson takes contiguous arrays itself, and hands the others to `default`.
@@ -32,10 +50,11 @@ def _encode(result: Any) -> bytes:
 class Host:
     def __init__(self, report: Report) -> None:
         self._report = report
+        self._unfinished: dict[int, Any] = {}
 
     def load(self, files: list[BinaryIO], entry: Entry, settings: Settings) -> Loaded:
         try:
-            backend = open_backend(entry, settings, self._report)
+            self._backend = backend = open_backend(entry, settings, self._report)
             self._model = model = entry.import_class()(entry)
             model.load(backend)
         except SetupError:
@@ -44,22 +63,23 @@ class Host:
             log.exception("%s failed to load", entry.name)
             raise SetupError(f"{entry.name} failed to load: {error!r}") from error
         facts = {"image_size": model.size, "number_types": backend.precisions} | model.facts
-        return Loaded(model.size, model.resample, facts)
+        return Loaded(model.size, model.keeps_shape, model.resample, facts)
 
-    def run(self, files: list[BinaryIO], batch: list[Work]) -> list[Answer]:
-        """`files` has the pixels of each item that has any."""
+    def run(self, files: list[BinaryIO], staying: list[int], joining: dict[int, Work]) -> dict[int, Answer]:
+        """One step, for unfinished items and new ones, by key. `files` has the pixels of each new one that has any."""
         memories = iter(files)
         answers: dict[int, Answer] = {}
-        prepared = {}
-        for index, work in enumerate(batch):
-            request = self._request(work, memories)
+        items = {key: self._unfinished[key] for key in staying}
+        for key, work in joining.items():
+            request = _request(work, memories)
             try:
-                prepared[index] = self._model.prepare(request)
+                items[key] = self._model.prepare(request)
             except Exception as error:
-                answers[index] = model_fault(error)
-        if prepared:
-            answers.update(zip(prepared, self._run(list(prepared.values())), strict=True))
-        return [answers[index] for index in range(len(batch))]
+                answers[key] = model_fault(error)
+        if items:
+            answers.update(zip(items, self._run(list(items.values())), strict=True))
+        self._unfinished = {key: item for key, item in items.items() if isinstance(answers[key], Unfinished)}
+        return answers
 
     def _run(self, items: list[Any]) -> list[Answer]:
         try:
@@ -68,27 +88,13 @@ class Host:
                 raise ValueError(f"`run` gave {len(results)} results for {len(items)} items")
             return [_encode(result) for result in results]
         except Exception as error:
+            self._backend.check_health()
             if len(items) == 1:
                 return [model_fault(error)]
         # Halve the batch until the item at fault stands alone.
         self._report("running")
         middle = len(items) // 2
         return self._run(items[:middle]) + self._run(items[middle:])
-
-    def _request(self, work: Work, memories: Iterator[BinaryIO]) -> Request:
-        if any(isinstance(given, Shown) for given in work.inputs):
-            with next(memories) as memory:
-                mapped = mmap.mmap(memory.fileno(), 0, access=mmap.ACCESS_READ)
-            width, height = self._model.size
-            pixels = np.frombuffer(mapped, np.uint8).reshape(-1, height, width, 3)
-        inputs: list[Frames | str] = []
-        for given in work.inputs:
-            if isinstance(given, Shown):
-                inputs.append(Frames(given.kind, pixels[: given.frames], given.times))
-                pixels = pixels[given.frames :]
-            else:
-                inputs.append(given)
-        return Request(work.task, work.params, inputs)
 
 
 if __name__ == "__main__":

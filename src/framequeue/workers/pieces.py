@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import Kind, MediaInfo
-from framequeue.models.interface import Params, Resample
+from framequeue.models.interface import Params, Resample, Unfinished
 
 
 class Loaded(NamedTuple):
     size: tuple[int, int]
+    keeps_shape: bool
     resample: Resample
     facts: dict[str, Any]
 
@@ -18,6 +20,8 @@ class Order:
     """How to decode one file."""
 
     size: tuple[int, int]
+    keeps_shape: bool
+    zoom: int
     resample: Resample
     exact: bool  # Decode at full size, although a smaller one would look the same to the model.
     accepts: tuple[Kind, ...]
@@ -35,17 +39,20 @@ class Segment(NamedTuple):
     frame_times: list[float]
 
 
-class Decoded(NamedTuple):
-    info: MediaInfo
-    segments: list[Segment]
-
-
 class Shown(NamedTuple):
     """An input whose frames come next in the piece's shared memory."""
 
     kind: Kind
     frames: int
-    times: list[float] | None
+    size: tuple[int, int]
+    times: list[float] | None = None
+    span: tuple[float, float] | None = None
+
+
+class Decoded(NamedTuple):
+    info: MediaInfo
+    shown: Shown
+    segments: list[Segment]
 
 
 class Work(NamedTuple):
@@ -54,3 +61,6 @@ class Work(NamedTuple):
     task: str
     params: Params
     inputs: list[Shown | str]
+
+
+Answer = bytes | Unfinished | JobError

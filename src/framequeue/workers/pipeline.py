@@ -9,6 +9,8 @@ from redis import RedisError
 
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, PassingError, explain
+from framequeue.models import Unfinished
+from framequeue.store.drafts import DraftSender
 from framequeue.store.records import Claim, Ending, Outcome, failure
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import model_class
@@ -23,13 +25,16 @@ log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(self, entry: Entry, queue: Queue, ledger: Ledger, reader: Reader, model: Resident) -> None:
+    def __init__(
+        self, entry: Entry, queue: Queue, ledger: Ledger, reader: Reader, model: Resident, drafts: DraftSender
+    ) -> None:
         self._entry = entry
         self._tasks = model_class(entry).tasks
         self._queue = queue
         self._ledger = ledger
         self._reader = reader
         self._model = model
+        self._drafts = drafts
         self._ready: deque[Piece] = deque()
         self._arrived = threading.Condition()
         self._claiming = threading.Lock()
@@ -97,43 +102,56 @@ class Pipeline:
             self._arrived.notify()
 
     def run_batches(self) -> None:
+        staying: list[Piece] = []
         while True:
-            with self._arrived:
-                self._arrived.wait_for(lambda: self._ready, self._queue.tick_seconds)
-            self._model.revive()
-            if batch := self._next_batch():
-                self._ledger.end(*self._run(batch))
-                for piece in batch:
-                    piece.release()
+            # A process that dies under unfinished pieces must be noticed by their next step.
+            if not staying:
+                with self._arrived:
+                    self._arrived.wait_for(lambda: self._ready, self._queue.tick_seconds)
+                self._model.revive()
+            joining = self._take_ready(taken=sum(piece.places for piece in staying))
+            if staying or joining:
+                staying = [piece for piece in self._step(staying, joining) if not piece.attempt.ended]
+            for piece in joining:
+                piece.release()
 
-    def _next_batch(self) -> list[Piece]:
-        """Whatever is ready and fits. Nothing waits for company."""
-        batch: list[Piece] = []
-        rows = 0
+    def _take_ready(self, taken: int) -> list[Piece]:
+        """Whatever is ready and fits beside the places already taken. Nothing waits for company."""
+        joining: list[Piece] = []
         with self._arrived:
-            while self._ready and (not batch or rows + self._ready[0].rows <= self._entry.batch_size):
+            while self._ready and (not taken or taken + self._ready[0].places <= self._entry.batch_size):
                 piece = self._ready.popleft()
                 if piece.attempt.ended:
                     piece.release()
                 else:
-                    batch.append(piece)
-                    rows += piece.rows
-        return batch
+                    joining.append(piece)
+                    taken += piece.places
+        return joining
 
-    def _run(self, batch: list[Piece]) -> list[tuple[Attempt, Ending, bytes]]:
+    def _step(self, staying: list[Piece], joining: list[Piece]) -> list[Piece]:
+        """Ends the attempts that this step completes, and gives the unfinished pieces."""
         try:
-            answers = self._model.run(batch)
+            answers = self._model.run(staying, joining)
         except ChildDied as death:
-            attempts = {piece.attempt for piece in batch}
+            attempts = {piece.attempt for piece in staying + joining}
             log.warning("the model %s on the jobs %s", death, [attempt.claim.id for attempt in attempts])
             ending: Ending = "crashed_model" if len(attempts) == 1 else "suspected"
-            return [(attempt, ending, failure(JobError("crashed", f"the model {death}"))) for attempt in attempts]
+            self._ledger.end(*((x, ending, failure(JobError("crashed", f"the model {death}"))) for x in attempts))
+            return []
         endings: list[tuple[Attempt, Ending, bytes]] = []
-        for piece, answer in zip(batch, answers, strict=True):
-            if isinstance(answer, JobError):
-                endings.append((piece.attempt, *failed(answer)))
-                continue
-            piece.attempt.results.append(answer)
-            if piece.attempt.complete:
-                endings.append((piece.attempt, "succeeded", b""))
-        return endings
+        unfinished = []
+        for piece, answer in answers.items():
+            attempt = piece.attempt
+            if isinstance(answer, Unfinished):
+                unfinished.append(piece)
+                if answer.text and not piece.part:
+                    self._drafts.offer(attempt.claim, answer.text)
+            elif isinstance(answer, JobError):
+                endings.append((attempt, *failed(answer)))
+            else:
+                attempt.results[piece.part] = answer
+                if attempt.complete:
+                    endings.append((attempt, "succeeded", b""))
+        if endings:
+            self._ledger.end(*endings)
+        return unfinished

@@ -4,11 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 from framequeue.jobs.errors import JobError
-from framequeue.jobs.media import Kind, MediaInfo
+from framequeue.jobs.media import MediaInfo
 from framequeue.jobs.request import MAX_FRAMES
+from framequeue.models.interface import evenly
 from framequeue.store.sources import Sources
 from framequeue.workers.attempt import Attempt, Piece
 from framequeue.workers.child import Child, shared_memory
@@ -24,11 +26,6 @@ def _naming(place: str, needed: bool) -> Iterator[None]:
         yield
     except JobError as error:
         raise type(error)(error.code, f"{place}: {error.message}" if needed else error.message) from error
-
-
-def _evenly(urls: list[str], count: int) -> list[str]:
-    count = min(count, len(urls))
-    return [urls[index * (len(urls) - 1) // (count - 1)] for index in range(count)] if count > 1 else urls[:1]
 
 
 def text_piece(attempt: Attempt) -> Piece | None:
@@ -56,19 +53,20 @@ class Reader:
                 decoder = self._read_inputs(piece, held)
                 on_error.pop_all()
             hand_on(piece)
-            for segment in attempt.segments:
+            for part, (start, end, times) in enumerate(attempt.segments, 1):
                 if attempt.ended:
                     break
-                assert decoder and piece.done
-                before, shown = piece.done, Shown("video", len(segment.frame_times), segment.frame_times)
-                piece = Piece(attempt, [shown], memory := shared_memory(), threading.Event())
+                before, (whole,) = piece.done, piece.inputs
+                assert decoder and before and isinstance(whole, Shown)
+                shown = whole._replace(frames=len(times), times=times, span=(start, end))
+                piece = Piece(attempt, [shown], memory := shared_memory(), threading.Event(), part)
                 self._call(attempt, decoder, "next_segment", files=[memory])
                 hand_on(piece)
-                before.wait()  # So a video of any length has two segments in memory at most.
+                before.wait()  # So a video of any length has two segments waiting at most.
 
     def _read_inputs(self, piece: Piece, held: ExitStack) -> Child | None:
         """Gives the decoder that has the job's segments to come, if any. `held` keeps it borrowed."""
-        attempt, params = piece.attempt, piece.attempt.params
+        attempt = piece.attempt
         decoder = None
         for index, given in enumerate(attempt.spec.inputs):
             with _naming(f"input {index}", len(attempt.spec.inputs) > 1):
@@ -76,38 +74,48 @@ class Reader:
                     shown: Shown | str = given.text
                     info = TEXT
                 elif given.url is not None:
-                    info, decoder = self._read_file(piece, given.url, params.accepts, piece.rows, held)
-                    shown = Shown(info.kind, len(info.frame_times or [0]), info.frame_times)
+                    (info, shown, _), decoder = self._read_file(piece, given.url, self._order(piece), held)
                 else:
-                    urls = _evenly(given.urls, params.frames) if "frames" in params.model_fields_set else given.urls
-                    sizes = []
-                    for number, url in enumerate(urls):
-                        with _naming(f"frame {number}", needed=True):
-                            sizes.append(self._read_file(piece, url, ("image",), piece.rows + number, held)[0])
-                    info = sizes[0].model_copy(update={"kind": "video"})
-                    shown = Shown("video", len(urls), None)
+                    info, shown = self._read_frames(piece, given.urls, held)
             attempt.media.append(info)
             piece.inputs.append(shown)
         return decoder
 
-    def _read_file(
-        self, piece: Piece, url: str, accepts: tuple[Kind, ...], frames_before: int, held: ExitStack
-    ) -> tuple[MediaInfo, Child | None]:
-        attempt, params = piece.attempt, piece.attempt.params
-        if attempt.ended:
-            raise JobError("canceled", "the job is no longer this worker's")
-        order = Order(
+    def _read_frames(self, piece: Piece, urls: list[str], held: ExitStack) -> tuple[MediaInfo, Shown]:
+        params = piece.attempt.params
+        if "frames" in params.model_fields_set:
+            urls = evenly(urls, min(params.frames, len(urls)))
+        order = replace(self._order(piece), accepts=("image",), zoom=1)
+        frames = []
+        for number, url in enumerate(urls):
+            with _naming(f"frame {number}", needed=True):
+                frames.append(self._read_file(piece, url, order, held)[0])
+            # The first frame sets the size for all.
+            order = replace(order, size=frames[0].shown.size, keeps_shape=False, frames_left=order.frames_left - 1)
+        return frames[0].info.model_copy(update={"kind": "video"}), Shown("video", len(urls), order.size)
+
+    def _order(self, piece: Piece) -> Order:
+        """For the piece's next input."""
+        params = piece.attempt.params
+        return Order(
             size=self._model.size,
+            keeps_shape=self._model.keeps_shape,
+            zoom=params.zoom,
             resample=params.resample or self._model.resample,
             exact=self._exact,
-            accepts=accepts,
-            frames_left=MAX_FRAMES - frames_before,
+            accepts=params.accepts,
+            frames_left=MAX_FRAMES - piece.rows,
             frames=params.frames,
             start=params.start,
             end=params.end,
             keyframes=params.sampling == "keyframes",
             segment_seconds=params.segment_seconds,
         )
+
+    def _read_file(self, piece: Piece, url: str, order: Order, held: ExitStack) -> tuple[Decoded, Child | None]:
+        attempt = piece.attempt
+        if attempt.ended:
+            raise JobError("canceled", "the job is no longer this worker's")
         began = time.perf_counter()
         with self._sources.open(url) as file, ExitStack() as borrowed:
             attempt.spent("fetch", time.perf_counter() - began)
@@ -115,11 +123,11 @@ class Reader:
             assert piece.memory
             decoded: Decoded = self._call(attempt, decoder, "read", order, files=[file, piece.memory])
             if not decoded.segments:
-                return decoded.info, None
+                return decoded, None
             attempt.segments = decoded.segments
             borrowed.callback(lambda: decoder.alive and decoder.call("close", silence=self._timeout))
             held.enter_context(borrowed.pop_all())
-            return decoded.info, decoder
+            return decoded, decoder
 
     def _call(self, attempt: Attempt, decoder: Child, method: str, *arguments: Any, files: list[BinaryIO]) -> Any:
         began = time.perf_counter()

@@ -5,12 +5,12 @@ import time
 from collections import Counter
 
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import JobError, SetupError
+from framequeue.jobs.errors import SetupError
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
 from framequeue.workers.attempt import Piece
 from framequeue.workers.child import Child, ChildDied
-from framequeue.workers.pieces import Loaded
+from framequeue.workers.pieces import Answer, Loaded
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +48,22 @@ class Resident:
             self._child = Child(MODULE)
             self.load()
 
-    def run(self, batch: list[Piece]) -> list[bytes | JobError]:
+    def run(self, staying: list[Piece], joining: list[Piece]) -> dict[Piece, Answer]:
+        """One step of the model. It forgets an unfinished piece that is not among `staying`."""
         began = time.perf_counter()
-        answers: list[bytes | JobError] = self._child.call(
+        answers: dict[int, Answer] = self._child.call(
             "run",
-            [piece.work for piece in batch],
-            files=[piece.memory for piece in batch if piece.memory],
+            [id(piece) for piece in staying],
+            {id(piece): piece.work for piece in joining},
+            files=[piece.memory for piece in joining if piece.memory],
             silence=self._settings.model_timeout,
         )
         seconds = time.perf_counter() - began
+        batch = staying + joining
         for attempt in {piece.attempt for piece in batch}:
             attempt.spent("model", seconds)
-        kinds = Counter("text" if isinstance(x, str) else x.kind for piece in batch for x in piece.inputs)
+        kinds = Counter("text" if isinstance(x, str) else x.kind for piece in joining for x in piece.inputs)
         self._info.items = dict(kinds + Counter(self._info.items))
         self._info.batches += 1
         self._info.model_seconds += seconds
-        return answers
+        return {piece: answers[id(piece)] for piece in batch}

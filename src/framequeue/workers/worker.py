@@ -15,6 +15,7 @@ from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
+from framequeue.store.drafts import DraftSender
 from framequeue.tasks.app import DRAIN, queue_name
 from framequeue.tasks.queue import Queue
 from framequeue.workers.decoders import Decoders
@@ -81,7 +82,9 @@ class Worker:
         decoders = Decoders(cores() + 1)
         exact = entry.precision == "exact"
         reader = Reader(self._queue.sources, decoders, model.load(), exact, settings.decode_timeout)
-        self._pipeline = pipeline = Pipeline(entry, self._queue, self._ledger, reader, model)
+        drafts = DraftSender(settings)
+        self._start(drafts.send_forever)
+        self._pipeline = pipeline = Pipeline(entry, self._queue, self._ledger, reader, model, drafts)
         self._start(lambda: self._consume(pipeline))
         self._announce()
         pipeline.run_batches()

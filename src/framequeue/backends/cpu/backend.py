@@ -1,30 +1,33 @@
 """Tunes a module once on each machine, and caches the outcome."""
 
 import hashlib
-import logging
 import os
 import shutil
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from filelock import FileLock
 
-from framequeue.backends.agreement import Tuning
+from framequeue.backends.agreement import Trial, Tuning
 from framequeue.backends.base import Array, Backend, Build, Forward
 from framequeue.backends.cpu import machine
-from framequeue.backends.cpu.engines import ENGINES, eager, export
-from framequeue.backends.cpu.tuning import EAGER, tune
+from framequeue.backends.cpu.engines import ENGINES, eager
+from framequeue.backends.cpu.tuning import EAGER, Report, tune_engines, tune_layers
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
 from framequeue.settings import Settings
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    import torch
 
 RECIPE = 1  # Raise it when a change to the engines makes cached graphs or choices stale.
 TUNING = "tuning.json"
+
+Tune = Callable[[Path, Report], list[Trial]]
 
 
 class CpuBackend(Backend):
@@ -37,57 +40,67 @@ class CpuBackend(Backend):
                 "choose a smaller model or free some memory"
             )
         self._entry = entry
-        self._cache = settings.cache / "compiled"
-        self._threads = settings.threads or machine.cores()
+        self.cache = settings.cache
+        self._compiled = settings.cache / "compiled"
+        self.busy_rows = self._threads = settings.threads or machine.cores()
+
+    def free_memory(self) -> int:
+        return machine.free_memory()
 
     def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None, leeway: float = 1) -> Forward:
         built = cache(lambda: build().float().eval())
         folder, winner = None, EAGER
         if self._entry.precision != "exact":
-            folder = self._folder(name, key or _fingerprint(built, samples), samples, leeway)
-            winner = self._tuned(name, built, samples, leeway, folder).winner
-        self.report(f"loading the {name} ({winner})")
-        self.precisions[name] = winner
+            folder = self._folder(name, key or _fingerprint(built, samples), samples.shape, samples.dtype, leeway)
+            winner = self._winner(name, folder, leeway, partial(tune_engines, built, samples, self._threads))
+        self._announce(name, winner)
         if folder is None or winner == EAGER:
             return self._in_passes(eager(built(), self._threads))
         return self._in_passes(ENGINES[winner].open(folder / winner, self._threads))
 
-    def _folder(self, name: str, key: str, samples: Array, leeway: float) -> Path:
-        runtimes = [found.version for x in ("onnxruntime", "openvino") for found in distributions(name=x)]
-        host = (machine.processor(), machine.flags(), runtimes)
-        identity = (RECIPE, name, key, samples.shape, samples.dtype, leeway, host)
-        return self._cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    def adapt(
+        self, name: str, module: "torch.nn.Module", probe: Callable[[], Array], *, key: str, leeway: float = 1
+    ) -> None:
+        import torch
 
-    def _tuned(self, name: str, built: Build, samples: Array, leeway: float, folder: Path) -> Tuning:
+        from framequeue.backends.cpu.layers import replace_layers
+
+        torch.set_num_threads(self._threads)
+        winner = EAGER
+        if self._entry.precision != "exact":
+            folder = self._folder(name, key, torch.__version__, leeway)
+            winner = self._winner(name, folder, leeway, lambda _, report: tune_layers(module, probe, report))
+        self._announce(name, winner)
+        if winner != EAGER:
+            replace_layers(module, winner)
+
+    def _announce(self, name: str, winner: str) -> None:
+        self.report(f"loading the {name} ({winner})")
+        self.precisions[name] = winner
+
+    def _folder(self, *identity: object) -> Path:
+        runtimes = [found.version for x in ("onnxruntime", "openvino") for found in distributions(name=x)]
+        identity += (RECIPE, machine.processor(), machine.flags(), runtimes)
+        return self._compiled / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+
+    def _winner(self, name: str, folder: Path, leeway: float, tune: Tune) -> str:
         def report(step: str) -> None:
             self.report(f"tuning the {name} for this machine, once: {step}")
 
-        self._cache.mkdir(parents=True, exist_ok=True)
+        self._compiled.mkdir(parents=True, exist_ok=True)
         if not (folder / TUNING).exists():
             report("waiting for its turn")
             # One tuning at a time on a machine, or each would spoil the other's timings.
-            with FileLock(self._cache / "tuning.lock"):
+            with FileLock(self._compiled / "tuning.lock"):
                 if not (folder / TUNING).exists():
-                    self._tune_into(folder, built, samples, leeway, report)
-        return Tuning.model_validate_json((folder / TUNING).read_bytes())
+                    self._tune_into(folder, leeway, tune, report)
+        return Tuning.model_validate_json((folder / TUNING).read_bytes()).winner
 
-    def _tune_into(
-        self, folder: Path, built: Build, samples: Array, leeway: float, report: Callable[[str], None]
-    ) -> None:
-        scratch = self._cache / "unfinished"
+    def _tune_into(self, folder: Path, leeway: float, tune: Tune, report: Report) -> None:
+        scratch = self._compiled / "unfinished"
         shutil.rmtree(scratch, ignore_errors=True)
-        (exported := scratch / "exported").mkdir(parents=True)
-        report("reading the weights")
-        module = built()
-        engines = [engine for engine in ENGINES.values() if engine.suits_machine()]
-        report("exporting")
-        try:
-            export(module, samples, exported)
-        except RuntimeError as error:
-            log.warning("the module stays in fp32, since it cannot be exported: %s", error.__cause__ or error)
-            engines = []
-        trials = tune(eager(module, self._threads), engines, samples, exported, self._threads, report)
-        tuning = Tuning(trials=trials, leeway=leeway)
+        scratch.mkdir()
+        tuning = Tuning(trials=tune(scratch, report), leeway=leeway)
         for loser in scratch.iterdir():
             if loser.name != tuning.winner:
                 shutil.rmtree(loser)

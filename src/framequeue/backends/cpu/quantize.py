@@ -51,7 +51,7 @@ def _constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
-def _hadamard(width: int) -> Array:
+def hadamard(width: int) -> Array:
     matrix = np.ones((1, 1), np.float32)
     while len(matrix) < width:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
@@ -78,7 +78,7 @@ def _balance(edit: _Editor, source: ir.Value, layers: list[tuple[ir.Node, Array]
     return 1 / factor[:, None]
 
 
-def _rotated_weights(weight: Array, rotation: Array) -> tuple[Array, Array]:
+def rotated_weights(weight: Array, rotation: Array) -> tuple[Array, Array]:
     rotated = (rotation.T @ weight.reshape(-1, len(rotation), weight.shape[1])).reshape(weight.shape)
     # Without VNNI, x86 adds each two neighbouring products in 16 bits: their weights must fit together.
     pairs = np.add.reduceat(rotated, np.arange(0, len(rotated), 2))
@@ -99,7 +99,7 @@ def quantize_per_token(model: ir.Model) -> None:
     for source, layers in edit.linear_layers().items():
         edit.anchor = layers[0][0]
         width = len(layers[0][1])
-        rotation = _hadamard(math.gcd(ROTATION_WIDTH, width))
+        rotation = hadamard(math.gcd(ROTATION_WIDTH, width))
         balance = _balance(edit, source, layers)
 
         blocks = edit("MatMul", edit("Reshape", source, [-1, len(rotation)]), rotation)
@@ -111,7 +111,7 @@ def quantize_per_token(model: ir.Model) -> None:
         leading_shape = edit("Shape", source, end=-1)
 
         for node, weight in layers:
-            weights, scales = _rotated_weights(weight * balance, rotation)
+            weights, scales = rotated_weights(weight * balance, rotation)
             product = edit("MatMulIntegerToFloat", levels, weights, np.float32(1), scales, zero, domain="com.microsoft")
             shape = edit("Concat", leading_shape, [weight.shape[1]], axis=0)
             replacements.append((node.outputs[0], edit("Reshape", edit("Mul", product, scale_column), shape)))

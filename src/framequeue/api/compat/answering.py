@@ -1,0 +1,51 @@
+"""What the protocols share: a request becomes an ordinary job, which is deleted once it is answered."""
+
+import asyncio
+from typing import Annotated, Any
+
+import orjson
+from fastapi import Depends, Request
+
+from framequeue.api.intake import Intake
+from framequeue.api.service import Served, Service, unfinished
+from framequeue.catalog import Entry
+from framequeue.jobs.errors import JobError, PassingError
+from framequeue.jobs.request import Input, JobRequest
+
+MAX_BODY_BYTES = 256 * 2**20
+LONGEST_QUEUE_SECONDS = 1800
+
+
+class Asking:
+    """One request to one model."""
+
+    def __init__(self, model: str, request: Request, service: Service) -> None:
+        try:
+            self.entry: Entry = service.router.entry(model)
+        except JobError as error:
+            raise JobError("not_found", error.message) from error
+        self.request = request
+        self.service = service
+
+    async def submit(self, intake: Intake, task: str, inputs: list[Input], params: dict[str, Any]) -> str:
+        job = JobRequest(task=task, model=self.entry.name, inputs=inputs, params=params, ttl=LONGEST_QUEUE_SECONDS)
+        return await self.service.submit(job, intake)
+
+    async def result(self, id: str) -> Any:
+        service = self.service
+        try:
+            while unfinished(record := await service.record(id, wait=2)):
+                if service.waiters.closing or await self.request.is_disconnected():
+                    raise PassingError("interrupted", "the request was interrupted; send it again")
+            if record["status"] != b"succeeded":
+                raise JobError(**orjson.loads(record.get("error", b'{"code":"canceled","message":"canceled"}')))
+            return orjson.loads(await service.outcome(record))["result"]
+        finally:
+            await asyncio.to_thread(service.queue.delete, id)
+
+
+async def _asking(model: str, request: Request, service: Served) -> Asking:
+    return Asking(model, request, service)
+
+
+Asked = Annotated[Asking, Depends(_asking)]

@@ -1,0 +1,99 @@
+"""The JSON protocols of a BLIP-2 server and of a video description server. Any captioning model can serve them."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from framequeue.api.compat.answering import MAX_BODY_BYTES, Asking
+from framequeue.api.intake import read_body
+from framequeue.jobs.errors import JobError, explain
+from framequeue.jobs.request import Input
+from framequeue.models.interface import evenly
+
+VIDEO_PROMPT = "Please describe this video in detail."
+VIDEO_FRAMES = 10
+
+Message = TypeVar("Message", bound=BaseModel)
+
+
+class GenerateText(BaseModel):
+    """`temperature` is taken and not used, since that server always decodes greedily."""
+
+    mode: Literal["generate_text"]
+    image: str
+    input_text: str = ""
+    max_new_tokens: int | None = None
+    stop: str | list[str] | None = None
+
+
+class ContinuationLikelihood(BaseModel):
+    mode: Literal["get_continuation_likelihood"]
+    image: str
+    prompt: str
+    continuation: str
+
+
+class PictureMessage(BaseModel):
+    inputs: Annotated[GenerateText | ContinuationLikelihood, Field(discriminator="mode")]
+
+
+class VideoParameters(BaseModel):
+    model_config = ConfigDict(extra="allow")  # The task checks the rest, and names what it cannot honour.
+
+    prompt: str = VIDEO_PROMPT
+    max_new_tokens: int = 256
+    top_k: int = 100
+    top_p: float = 0.1
+    temperature: float = 0.1
+    no_repeat_ngram_size: int = 3
+
+
+class VideoMessage(BaseModel):
+    images: list[str] = Field(min_length=1)
+    parameters: dict[str, Any] | None = None
+
+
+async def _read(asking: Asking, kind: type[Message]) -> Message:
+    try:
+        return kind.model_validate_json(await read_body(asking.request, MAX_BODY_BYTES))
+    except ValidationError as error:
+        raise JobError("invalid_request", explain(error)) from error
+
+
+def _address(picture: str) -> str:
+    return picture if picture.startswith("data:") else f"data:;base64,{picture}"
+
+
+async def _run(asking: Asking, task: str, given: Input, params: dict[str, Any]) -> Any:
+    async with asking.service.intake() as intake:
+        id = await asking.submit(intake, task, [given], params)
+    return await asking.result(id)
+
+
+async def answer_about_picture(asking: Asking) -> dict[str, Any]:
+    asked = (await _read(asking, PictureMessage)).inputs
+    picture = Input(url=_address(asked.image))
+    if isinstance(asked, GenerateText):
+        params = asked.model_dump(include={"max_new_tokens"}, exclude_none=True)
+        params.update(prompt=asked.input_text, stop=asked.stop or [])
+        return {"output_text": (await _run(asking, "caption", picture, params))["text"]}
+    params = {"prompt": asked.prompt, "continuations": [asked.continuation]}
+    (score,) = (await _run(asking, "score", picture, params))["scores"]
+    return {
+        "prompt": asked.prompt,
+        "continuation": asked.continuation,
+        "tokens": [asked.prompt, *score["tokens"]],
+        "logprobs": [None, *score["logprobs"]],
+    }
+
+
+async def describe_video(asking: Asking) -> dict[str, Any]:
+    message = await _read(asking, VideoMessage)
+    given = {name: value for name, value in (message.parameters or {}).items() if value is not None}
+    try:
+        params = VideoParameters.model_validate(given).model_dump()
+    except ValidationError as error:
+        raise JobError("invalid_request", explain(error, "parameters")) from error
+    frames = evenly(message.images, min(VIDEO_FRAMES, len(message.images)))
+    result = await _run(asking, "caption", Input(frames=[_address(frame) for frame in frames]), params)
+    return {"generated_text": result["text"]}
