@@ -5,11 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from framequeue.backends.base import Array
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
 
 # No pickles and no code.
-WANTED_FILES = ["*.json", "*.safetensors"]
+WANTED_FILES = ["*.json", "*.safetensors", "*.jinja"]
 
 
 def checkpoint_folder(entry: Entry, report: Callable[[str], None]) -> Path:
@@ -47,3 +50,15 @@ def checkpoint_key(folder: Path) -> str:
     """Changes when any of the checkpoint's files does."""
     files = sorted(file for pattern in WANTED_FILES for file in folder.glob(pattern))
     return repr([(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
+
+
+def read_weight(folder: Path, name: str) -> Array:
+    """One weight in fp32, without torch."""
+    import ml_dtypes  # noqa: F401  (lets NumPy read bfloat16 checkpoints)
+    from safetensors import safe_open
+
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "numpy") as tensors:
+            if name in tensors.keys():  # noqa: SIM118  (not a mapping)
+                return np.asarray(tensors.get_tensor(name), np.float32)
+    raise SetupError(f"the checkpoint in {folder} lacks the weight {name} in its .safetensors files")

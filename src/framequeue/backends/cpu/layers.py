@@ -4,21 +4,19 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 
 from framequeue.backends.cpu import machine
-from framequeue.backends.cpu.quantize import SMALLEST_LAYER, TINY, hadamard, rotated_weights
+from framequeue.backends.cpu.rotation import SMALLEST_LAYER, TINY, hadamard, rotated_weights
 
 ROTATION_WIDTH = 64
 ZERO_LEVEL = 128
 
 
-@cache
 def _rotation(width: int) -> torch.Tensor:
-    return torch.from_numpy(hadamard(math.gcd(ROTATION_WIDTH, width)))
+    return hadamard(math.gcd(ROTATION_WIDTH, width))
 
 
 class _Levels:
@@ -31,7 +29,7 @@ class _Levels:
         if source is not self._source:
             rotation = _rotation(source.shape[-1])
             tokens = (source.reshape(-1, len(rotation)) @ rotation).view(source.shape)
-            scale = tokens.abs().amax(-1, keepdim=True).div_(127).add_(float(TINY))
+            scale = tokens.abs().amax(-1, keepdim=True).div_(127).add_(TINY)
             self._source, self._levels = source, (tokens.div_(scale), scale)
         return self._levels
 
@@ -51,8 +49,7 @@ class Int8(StandIn):
 
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__(layer)
-        levels, scales = rotated_weights(layer.weight.detach().numpy().T, _rotation(layer.in_features).numpy())
-        self._product = self.pack(torch.from_numpy(levels).T.contiguous(), torch.from_numpy(scales))
+        self._product = self.pack(*rotated_weights(layer.weight.detach(), _rotation(layer.in_features)))
 
     def pack(self, levels: torch.Tensor, scales: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
         raise NotImplementedError

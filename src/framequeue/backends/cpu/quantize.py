@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from framequeue.backends.base import Array
+from framequeue.backends.cpu.rotation import SMALLEST_LAYER, TINY, hadamard, rotated_weights
 
 ROTATION_WIDTH = 32
-SMALLEST_LAYER = 128 * 128  # Below this, quantising costs more than it saves.
-TINY = np.float32(1e-20)
 
 
 class _Editor:
@@ -51,15 +51,6 @@ def _constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
-def hadamard(width: int) -> Array:
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < width:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    # Mixed signs, or a shift that all channels share would land in one of them.
-    signs = np.random.default_rng(0).choice([-1, 1], (width, 1))
-    return np.asarray(matrix * signs / math.sqrt(width), np.float32)
-
-
 def _balance(edit: _Editor, source: ir.Value, layers: list[tuple[ir.Node, Array]]) -> Array:
     """Even out channels between a layer norm and the weights after it; give the factor for those weights."""
     norm = source.producer()
@@ -78,20 +69,8 @@ def _balance(edit: _Editor, source: ir.Value, layers: list[tuple[ir.Node, Array]
     return 1 / factor[:, None]
 
 
-def rotated_weights(weight: Array, rotation: Array) -> tuple[Array, Array]:
-    rotated = (rotation.T @ weight.reshape(-1, len(rotation), weight.shape[1])).reshape(weight.shape)
-    # Without VNNI, x86 adds each two neighbouring products in 16 bits: their weights must fit together.
-    pairs = np.add.reduceat(rotated, np.arange(0, len(rotated), 2))
-    scale = np.maximum(np.abs(rotated).max(axis=0), np.abs(pairs).max(axis=0)) / 127 + TINY
-    return np.rint(rotated / scale).astype(np.int8), scale.astype(np.float32)
-
-
 def quantize_per_token(model: ir.Model) -> None:
-    """For ONNX Runtime: int8 products with a scale for each token, so batch-mates cannot affect each other.
-
-    A few channels of a transformer are far larger than the rest and would take up the whole int8 range.
-    A Hadamard rotation spreads them over their neighbours; its inverse is folded into the weights.
-    """
+    """For ONNX Runtime: int8 products with a scale for each token, so batch-mates cannot affect each other."""
     edit = _Editor(model.graph)
     model.graph.opset_imports["com.microsoft"] = 1
     zero = np.uint8(128)
@@ -102,16 +81,16 @@ def quantize_per_token(model: ir.Model) -> None:
         rotation = hadamard(math.gcd(ROTATION_WIDTH, width))
         balance = _balance(edit, source, layers)
 
-        blocks = edit("MatMul", edit("Reshape", source, [-1, len(rotation)]), rotation)
+        blocks = edit("MatMul", edit("Reshape", source, [-1, len(rotation)]), rotation.numpy())
         tokens = edit("Reshape", blocks, [-1, width])
         highest, lowest = (edit(reduce, tokens, [1], keepdims=0) for reduce in ("ReduceMax", "ReduceMin"))
-        scale = edit("Div", edit("Max", highest, edit("Neg", lowest), TINY), np.float32(127))
+        scale = edit("Div", edit("Max", highest, edit("Neg", lowest), np.float32(TINY)), np.float32(127))
         levels = edit("QuantizeLinear", tokens, scale, edit("Expand", zero, edit("Shape", scale)), axis=0)
         scale_column = edit("Unsqueeze", scale, [1])
         leading_shape = edit("Shape", source, end=-1)
 
         for node, weight in layers:
-            weights, scales = rotated_weights(weight * balance, rotation)
+            weights, scales = (x.t().numpy() for x in rotated_weights(torch.from_numpy(weight * balance).T, rotation))
             product = edit("MatMulIntegerToFloat", levels, weights, np.float32(1), scales, zero, domain="com.microsoft")
             shape = edit("Concat", leading_shape, [weight.shape[1]], axis=0)
             replacements.append((node.outputs[0], edit("Reshape", edit("Mul", product, scale_column), shape)))

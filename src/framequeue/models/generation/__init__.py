@@ -1,0 +1,1 @@
+"""Text from pictures, written once for every family: `caption` and `score`."""

@@ -1,0 +1,110 @@
+"""What the captioning families share. Each supplies its weights, its prompts and its way of seeing."""
+
+import secrets
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+
+from framequeue.backends.base import Array, Backend
+from framequeue.jobs.errors import JobError, SetupError, explain
+from framequeue.models.generation.params import CaptionParams, PromptParams, ScoreParams
+from framequeue.models.interface import Frames, Model, Params, Request
+from framequeue.models.weights import checkpoint_folder
+
+if TYPE_CHECKING:
+    from framequeue.models.generation.engine import Job, Reply
+    from framequeue.models.generation.prompt import Prompt
+    from framequeue.models.generation.wording import Wording
+
+
+class Options(BaseModel):
+    """The `options` of a catalog entry."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    context: PositiveInt | None = None
+    device_gb: PositiveFloat | None = None
+
+
+class Parts(NamedTuple):
+    model: Any  # A transformers model that generates.
+    wording: "Wording"
+    context: int | None
+
+
+class Captioner(Model):
+    tasks: ClassVar[Mapping[str, type[Params]]] = {"caption": CaptionParams, "score": ScoreParams}
+    options_class: ClassVar[type[Options]] = Options
+
+    @abstractmethod
+    def open(self, folder: Path, backend: Backend) -> Parts:
+        """Loads the weights, and sets `size`."""
+
+    @abstractmethod
+    def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
+        """`text` is the user's, escaped; None asks for a description."""
+
+    @abstractmethod
+    def encode(self, pixels: Array) -> Array:
+        """[pictures, tokens, width], for the `pixels` of any number of prompts."""
+
+    def arrange(self, features: Array) -> Array:
+        """From one prompt's share of `encode`, in the order of its `layout`, to the embeddings of its slots."""
+        return features
+
+    def load(self, backend: Backend) -> None:
+        from framequeue.models.generation.startup import start_engine
+
+        try:
+            self.options: Any = self.options_class.model_validate(self.entry.options)
+        except ValidationError as error:
+            raise SetupError(f"model {self.entry.name}: {explain(error, 'options')}") from error
+        folder = checkpoint_folder(self.entry, backend.report)
+        model, self.wording, context = self.open(folder, backend)
+        if not (context := self.options.context or context):
+            raise SetupError(f"model {self.entry.name}: set the length of its context, as `options.context`")
+        self.facts["context"] = self._context = context
+        self._sees_prompt = not model.config.is_encoder_decoder
+        self._engine = start_engine(self, model, folder, backend)
+
+    def see(self, prompts: list["Prompt"]) -> None:
+        """Encodes the pictures of all the prompts in one pass, and lets go of their pixels."""
+        import torch
+
+        unseen = [(prompt, prompt.pixels) for prompt in prompts if prompt.pixels is not None]
+        if not unseen:
+            return
+        encoded = self.encode(np.concatenate([pixels for _, pixels in unseen]))
+        shares = np.split(encoded, np.cumsum([len(pixels) for _, pixels in unseen]))
+        for (prompt, _), share in zip(unseen, shares, strict=False):
+            features = self.arrange(share[prompt.layout] if prompt.layout else share)
+            prompt.visual, prompt.pixels = torch.tensor(features.reshape(len(prompt.slots), -1)), None
+
+    def prepare(self, request: Request) -> "Job":
+        from framequeue.models.generation.engine import Job
+
+        params, media = request.params, request.media
+        if len(media) > 1 and any(given.kind == "video" for given in media):
+            raise JobError("invalid_input", f"{request.task} takes pictures, or one video; send a job for each video")
+        prompt = self.prompt(media, None if params.prompt is None else self.wording.escape(params.prompt), params)
+        length, context = len(prompt.ids), self._context
+        room = context - length if self._sees_prompt else context
+        if length > context or room < 1:
+            message = f"the prompt has {length} tokens with its pictures, and the model's context is {context}"
+            raise JobError("prompt_too_long", f"{message}; shorten it, or ask for fewer frames or tiles")
+        if isinstance(params, CaptionParams):
+            seed = secrets.randbits(63) if params.seed is None else params.seed
+            return Job(params, prompt, min(room, params.max_new_tokens), seed)
+        choices = self.wording.continuations(prompt if self._sees_prompt else None, params.continuations)
+        for index, choice in enumerate(choices):
+            if (added := len(choice.ids) - choice.replaces) > room:
+                message = f"continuation {index} has {added} tokens and the prompt {length}"
+                raise JobError("prompt_too_long", f"{message}; the model's context is {context}")
+        return Job(params, prompt, choices=choices)
+
+    def run(self, batch: list["Job"]) -> Sequence["Reply"]:
+        return self._engine.step(batch)

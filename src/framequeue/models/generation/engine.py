@@ -1,0 +1,152 @@
+"""Continuous batching: at each step, waiting jobs join, every answer gains a token, and finished ones leave.
+
+transformers' own continuous batching takes token ids only, so it can carry neither pictures nor an encoder's output.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from framequeue.backends.base import Backend, Step
+from framequeue.jobs.errors import JobError
+from framequeue.models.generation.answer import Answer
+from framequeue.models.generation.batch import batch_for, swap_out
+from framequeue.models.generation.decoder import Decoder
+from framequeue.models.generation.params import CaptionParams, ScoreParams
+from framequeue.models.generation.prompt import Prompt
+from framequeue.models.generation.scoring import log_probabilities
+from framequeue.models.generation.wording import Continuation, Wording
+from framequeue.models.interface import Result, Unfinished
+
+Reply = Result | Unfinished | JobError
+
+
+@dataclass(eq=False)
+class Job:
+    params: CaptionParams | ScoreParams
+    prompt: Prompt
+    room: int = 0  # The most tokens that its answer may have.
+    seed: int = 0
+    choices: list[Continuation] = field(default_factory=list)
+
+
+def _not_a_number() -> JobError:
+    return JobError("model_error", 'the model gave NaN for this job; try `precision = "exact"` in its catalog entry')
+
+
+class Engine:
+    def __init__(
+        self,
+        decoder: Decoder,
+        wording: Wording,
+        see: Callable[[list[Prompt]], None],
+        backend: Backend,
+        replay: Callable[[Step], Step] | None,
+        cache_tokens: int,
+    ) -> None:
+        self._decoder = decoder
+        self._wording = wording
+        self._see = see
+        self._backend = backend
+        self._replay = replay
+        self._cache_tokens = cache_tokens
+        self._most_rows = math.inf
+        self._clear()
+
+    def _clear(self) -> None:
+        self._batch = batch_for(self._decoder, self._replay)
+        self._rows: list[Job] = []
+        self._answers: dict[Job, Answer] = {}
+
+    @torch.inference_mode()
+    def step(self, jobs: list[Job]) -> list[Reply]:
+        """A job that was in the last step and is not in this one has been canceled."""
+        try:
+            self._drop(set(self._rows) - set(jobs))
+            replies = self._advance() | self._admit([job for job in jobs if job not in self._answers])
+            self._drop({job for job in self._rows if not isinstance(replies[job], Unfinished)})
+        except Exception:
+            # The cause may be memory. The jobs start again with their seeds, fewer at a time.
+            self._most_rows = max(1, len(self._rows) // 2)
+            self._clear()
+            raise
+        return [replies.get(job, Unfinished()) for job in jobs]
+
+    def _drop(self, jobs: set[Job]) -> None:
+        for row in reversed(range(len(self._rows))):
+            if self._rows[row] in jobs:
+                del self._answers[self._rows[row]]
+                swap_out(self._rows, row)
+                self._batch.remove(row)
+                self._most_rows += 1
+
+    def _advance(self) -> dict[Job, Reply]:
+        if not self._rows:
+            return {}
+        return self._append(self._rows, self._batch.step([self._answers[job].tokens[-1] for job in self._rows]))
+
+    def _append(self, jobs: list[Job], logits: torch.Tensor) -> dict[Job, Reply]:
+        best, tokens = logits.max(-1)
+        for row, job in enumerate(jobs):
+            if not self._answers[job].takes_likeliest:
+                tokens[row] = self._answers[job].choose(logits[row])
+        chosen = zip(jobs, tokens.where(best.isfinite(), -1).tolist(), strict=True)
+        return {job: self._reply(job, token) for job, token in chosen}
+
+    def _reply(self, job: Job, token: int) -> Reply:
+        if token < 0:
+            return _not_a_number()
+        reply = self._answers[job].append(token)
+        if isinstance(reply, Unfinished):
+            return reply
+        counts = {"prompt_tokens": len(job.prompt.ids), "completion_tokens": len(self._answers[job].tokens)}
+        return reply | {"usage": counts}
+
+    def _joining(self, waiting: list[Job]) -> list[Job]:
+        """In order, while memory lasts. Only enough to keep the device busy, since running answers wait meanwhile."""
+        joining: list[Job] = []
+        pictures = 0
+        for job in waiting:
+            company = [*self._rows, *joining, job]
+            tokens = len(company) * max(len(x.prompt.ids) + x.room for x in company)
+            crowded = len(company) > self._most_rows or tokens > self._cache_tokens
+            if pictures >= self._backend.busy_rows or (crowded and len(company) > 1):
+                break
+            joining.append(job)
+            pictures += 1 if job.prompt.pixels is None else len(job.prompt.pixels)
+        return joining
+
+    def _admit(self, waiting: list[Job]) -> dict[Job, Reply]:
+        joining = self._joining(waiting)
+        self._see([job.prompt for job in joining])
+        replies: dict[Job, Reply] = {}
+        alike = defaultdict(list)
+        for job in joining:
+            if isinstance(job.params, ScoreParams):
+                replies[job] = self._score(job, job.params)
+                continue
+            history, model, device = self._decoder.history(job.prompt), self._decoder.model, self._decoder.device
+            self._answers[job] = Answer(job.params, job.seed, job.room, history, self._wording, model, device)
+            # Prompts of one length are read together, with no padding.
+            alike[len(job.prompt.ids) if self._decoder.shares_steps and not job.prompt.extras else job].append(job)
+        for group in alike.values():
+            read = self._decoder.read([job.prompt for job in group], len(group[0].prompt.ids))
+            self._batch.add(read)
+            self._rows += group
+            replies |= self._append(group, read.logits)
+        return replies
+
+    def _score(self, job: Job, params: ScoreParams) -> Reply:
+        rows = log_probabilities(self._decoder, job.prompt, job.choices, self._cache_tokens, self._backend.report)
+        if not all(math.isfinite(sum(row)) for row in rows):
+            return _not_a_number()
+        scored = zip(params.continuations, job.choices, rows, strict=True)
+        return {
+            "scores": [
+                {"continuation": text, "logprob": sum(row), "tokens": choice.pieces, "logprobs": row}
+                for text, choice, row in scored
+            ]
+        }

@@ -1,0 +1,44 @@
+"""The parameters of `caption` and `score`."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import Field, StringConstraints, field_validator
+
+from framequeue.models.interface import Params
+
+FRAMES_A_PLACE = 10
+
+Text = Annotated[str, StringConstraints(min_length=1)]
+
+
+class PromptParams(Params):
+    prompt: str | None = None
+    max_tiles: int = Field(1, ge=1, le=64)
+
+    @property
+    def zoom(self) -> int:
+        return math.ceil(math.sqrt(self.max_tiles))
+
+    def places(self, rows: int) -> int:
+        """A batch is of answers in the making, so an ordinary video takes no more of it than a picture."""
+        return math.ceil(rows / FRAMES_A_PLACE)
+
+
+class CaptionParams(PromptParams):
+    max_new_tokens: int = Field(256, ge=1)
+    temperature: float = Field(0, ge=0)
+    top_p: float = Field(1, gt=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+    no_repeat_ngram_size: int = Field(0, ge=0)
+    stop: list[Text] = Field([], max_length=64)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+
+class ScoreParams(PromptParams):
+    continuations: list[Text] = Field(min_length=1, max_length=1024)

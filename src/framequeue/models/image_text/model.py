@@ -1,0 +1,52 @@
+"""Loads the checkpoint, and takes its tower out for the backend where that tower sees whole square tiles."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from framequeue.backends.base import Array, Backend
+from framequeue.models.generation.captioner import Captioner, Parts
+from framequeue.models.generation.params import PromptParams
+from framequeue.models.interface import Frames
+from framequeue.models.samples import sample_pictures
+from framequeue.models.weights import checkpoint_key
+
+if TYPE_CHECKING:
+    from framequeue.models.generation.prompt import Prompt
+
+TILED = ("smolvlm", "idefics3")
+
+
+class ImageText(Captioner):
+    keeps_shape = True
+
+    def open(self, folder: Path, backend: Backend) -> Parts:
+        import torch
+        import transformers
+
+        from framequeue.models.generation.wording import Wording
+        from framequeue.models.image_text.processing import Processing
+        from framequeue.models.image_text.tower import TileTower
+        from framequeue.models.loading import load_decoder
+
+        processor = transformers.AutoProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
+        model = load_decoder(transformers.AutoModelForImageTextToText, folder, self.entry, backend, keep=[])
+        tiled = model.config.model_type in TILED
+        self._processing = Processing(processor, model.config, tiled=tiled, exact=self.entry.precision == "exact")
+        self.size = (self._processing.side,) * 2
+        if tiled:
+            self.resample = "lanczos"
+            model.model.vision_model = model.model.connector = torch.nn.Identity()
+            self._tower = backend.compile(
+                "picture tower",
+                lambda: TileTower(folder, processor.image_processor),
+                sample_pictures(self.size, 8),
+                key=checkpoint_key(folder),
+            )
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        return Parts(model, Wording(processor.tokenizer, str(processor.chat_template or "")), context)
+
+    def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
+        return self._processing.prompt(media, text, params.max_tiles)
+
+    def encode(self, pixels: Array) -> Array:
+        return self._tower(pixels)

@@ -1,0 +1,76 @@
+"""Checkpoints as transformers models. A missing weight is an error, and nothing is unpickled or run."""
+
+import itertools
+import logging
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from filelock import FileLock, Timeout
+
+from framequeue.backends.base import Backend
+from framequeue.catalog import Entry
+from framequeue.jobs.errors import SetupError
+
+_held_for_life: list[FileLock] = []
+
+
+def load_pretrained(kind: Any, folder: Path, **options: Any) -> Any:
+    transformers.logging.set_verbosity(logging.ERROR)  # Each part would list the others' weights as unused.
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    options = {"dtype": torch.float32} | options
+    model, loading = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+    if missing := sorted(loading["missing_keys"]):
+        raise SetupError(f"the checkpoint in {folder} lacks {len(missing)} weights, such as {missing[0]}")
+    return model
+
+
+def is_quantized(entry: Entry) -> bool:
+    return entry.precision in ("8bit", "4bit")
+
+
+def is_plain(entry: Entry) -> bool:
+    """Whether the decoder is ordinary torch modules on one device, which the backend may rework."""
+    return not is_quantized(entry) and "device_gb" not in entry.options
+
+
+def load_decoder(kind: Any, folder: Path, entry: Entry, backend: Backend, *, keep: list[str], **options: Any) -> Any:
+    """On the backend's device, as the entry asks. The modules named in `keep` are not quantised."""
+    backend.report("reading the weights")
+    options["dtype"] = torch.float32 if backend.device == "cpu" or entry.precision == "exact" else "auto"
+    if is_plain(entry):
+        return load_pretrained(kind, folder, **options).to(backend.device)
+    if missing := [x for x in ("accelerate", "bitsandbytes")[: 1 + is_quantized(entry)] if not find_spec(x)]:
+        raise SetupError(f"{entry.name} needs {' and '.join(missing)}; install framequeue[quantized]")
+    if backend.device != "cpu" and entry.precision != "exact":
+        options["dtype"] = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    options["device_map"] = {"": backend.device}
+    if (gigabytes := entry.options.get("device_gb")) is not None:
+        device = "cpu" if backend.device == "cpu" else torch.device(backend.device).index or 0
+        memory = {"cpu": psutil.virtual_memory().available // 2, device: int(gigabytes * 1e9)}
+        options.update(device_map="auto", max_memory=memory, offload_folder=_offload_folder(backend.cache))
+    if is_quantized(entry):
+        options["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+            load_in_8bit=entry.precision == "8bit",
+            load_in_4bit=entry.precision == "4bit",
+            llm_int8_skip_modules=["lm_head", *keep],
+            llm_int8_enable_fp32_cpu_offload=gigabytes is not None,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=options["dtype"],
+        )
+    return load_pretrained(kind, folder, **options)
+
+
+def _offload_folder(cache: Path) -> Path:
+    """One that no living worker uses. The next to start takes it over, so a killed worker leaves no more behind."""
+    for number in itertools.count():
+        (folder := cache / "offloaded" / str(number)).mkdir(parents=True, exist_ok=True)
+        with suppress(Timeout):
+            (lock := FileLock(folder / "lock")).acquire(blocking=False)
+            _held_for_life.append(lock)
+            break
+    return folder
