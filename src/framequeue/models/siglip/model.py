@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from framequeue.backends.base import Array, Backend, Build
+from framequeue.backends.buckets import forward_parts
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models.interface import Frames, Model, Params, Request, Result
 from framequeue.models.matching import ClassifyParams, EmbedParams, pooled, rank, unit
@@ -74,7 +75,7 @@ class Siglip(Model):
     def run(self, batch: list[Prepared]) -> list[Result]:
         read = self._text_vectors(batch)
         pixels = [x.pixels for job in batch for x in job.request.media]
-        vectors = unit(self._see(np.concatenate(pixels))) if pixels else np.empty(0)
+        vectors = unit(forward_parts(self._see, pixels)) if pixels else np.empty(0)
         seen = iter(np.split(vectors, np.cumsum([len(frames) for frames in pixels], dtype=int)))
 
         results: list[Result] = []

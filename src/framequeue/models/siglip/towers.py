@@ -1,4 +1,4 @@
-"""The two halves of a checkpoint as torch modules. Only tuning and `precision = "exact"` import this."""
+"""The two halves of a checkpoint as torch modules. A start from the CPU's cache never imports this."""
 
 import logging
 from pathlib import Path
@@ -25,7 +25,9 @@ class PictureTower(torch.nn.Module):
         self.tower = _load(transformers.SiglipVisionModel, folder)
 
     def forward(self, pixels: torch.Tensor) -> Any:
-        return self.tower(pixels.permute(0, 3, 1, 2).float() / 127.5 - 1).pooler_output
+        # Scaled before the cast, so that a half type rounds each value once.
+        scaled = pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
+        return self.tower(scaled.to(self.tower.dtype)).pooler_output
 
 
 class TextTower(torch.nn.Module):

@@ -1,0 +1,53 @@
+"""The forms in which a module can run on a GPU."""
+
+import copy
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from framequeue.backends.cuda.fusing import Fp8Parts
+
+FIRST_WITH_FP8 = (8, 9)
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    dtype: torch.dtype
+    fused: "Fp8Parts | None" = None
+
+    def convert(self, module: torch.nn.Module, device: str) -> torch.nn.Module:
+        """A copy on the device. Each weight goes straight there, so the GPU never holds it in two types."""
+        placed = {}
+        for tensor in (*module.parameters(), *module.buffers()):
+            moved = tensor.detach().to(device).to(self.dtype if tensor.is_floating_point() else tensor.dtype)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            placed[id(tensor)] = torch.nn.Parameter(moved, requires_grad=False) if is_parameter else moved
+        converted = copy.deepcopy(module, placed)
+        if self.fused:
+            from framequeue.backends.cuda.fusing import fuse
+
+            fuse(converted, self.fused)
+        return converted.eval()
+
+    def refinements(self, module: torch.nn.Module) -> list["Engine"]:
+        """The faster forms of this half type that are worth a try on the module, the most precise first."""
+        if not find_spec("triton"):
+            return []
+        from framequeue.backends.cuda.fusing import fusable
+
+        if not fusable(module):
+            return []
+        engines = [Engine(f"{self.name}-fused", self.dtype, "none")]
+        if torch.cuda.get_device_capability() >= FIRST_WITH_FP8:
+            engines.append(Engine(f"{self.name}-fp8-mlp", self.dtype, "mlp"))
+            engines.append(Engine(f"{self.name}-fp8-mlp-qkv", self.dtype, "mlp+qkv"))
+        return engines
+
+
+FP32 = Engine("cuda-fp32", torch.float32)
+# fp16 is the more precise, so bf16 is only for modules that overflow it.
+HALVES = (Engine("cuda-fp16", torch.float16), Engine("cuda-bf16", torch.bfloat16))

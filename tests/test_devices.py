@@ -1,0 +1,124 @@
+"""Which GPU a worker takes and which engine it chooses there, on any host."""
+
+import os
+
+import pytest
+import torch
+import transformers
+
+from framequeue.backends.agreement import Trial
+from framequeue.backends.cuda.backend import pass_sizes
+from framequeue.backends.cuda.engines import FP32, HALVES, Engine
+from framequeue.backends.cuda.tuning import choose
+from framequeue.backends.devices import VISIBLE, open_backend, pin_gpu
+from framequeue.catalog import load_catalog
+from framequeue.jobs.errors import SetupError
+from framequeue.settings import Settings
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """Stands in for the driver, which counts the GPUs that the variable leaves visible."""
+
+    def install(gpus, visible=None, started=False):
+        def count():
+            listed = os.environ.get(VISIBLE)
+            return gpus if listed is None else len([name for name in listed.split(",") if name])
+
+        monkeypatch.setattr(os, "environ", {} if visible is None else {VISIBLE: visible})
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        monkeypatch.setattr(torch.cuda, "device_count", count)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("gpus", "visible", "device", "environment"),
+    [
+        (4, None, "cuda:1", {VISIBLE: "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}),
+        (4, "3,2", "cuda:1", {VISIBLE: "2"}),
+        (4, "GPU-aa, GPU-bb", "cuda:1", {VISIBLE: "GPU-bb"}),
+        (4, "3", "cuda", {VISIBLE: "3"}),
+        (1, None, "cuda", {}),
+        (1, None, "cuda:0", {}),
+    ],
+)
+def test_a_worker_sees_its_gpu_alone(host, gpus, visible, device, environment):
+    host(gpus, visible)
+    pin_gpu(device)
+    assert os.environ == environment
+
+
+@pytest.mark.parametrize(
+    ("gpus", "visible", "device", "message"),
+    [
+        (0, None, "cuda", "torch finds no NVIDIA GPU$"),
+        (2, "", "cuda:0", "no NVIDIA GPU within CUDA_VISIBLE_DEVICES=''"),
+        (2, None, "cuda", "could mean several GPUs; the choices are cuda:0, cuda:1$"),
+        (2, None, "cuda:2", "'cuda:2' is missing; the choices are cuda:0, cuda:1$"),
+        (4, "3", "cuda:3", "is missing; the choices within CUDA_VISIBLE_DEVICES='3' are cuda:0$"),
+        (2, None, "cuda:-1", "use 'cpu', 'cuda' or 'cuda:N'"),
+        (2, None, "gpu", "no backend for the device 'gpu'"),
+    ],
+)
+def test_a_device_that_is_not_there_is_an_error(host, gpus, visible, device, message):
+    entry, settings = load_catalog(None)["siglip-base"].model_copy(update={"device": device}), Settings()
+    host(gpus, visible)
+    with pytest.raises(SetupError, match=message):
+        open_backend(entry, settings, print)
+
+
+def test_it_is_too_late_to_pin_once_cuda_has_started(host):
+    host(2, started=True)
+    with pytest.raises(SetupError, match="CUDA started before 'cuda:1' could be pinned"):
+        pin_gpu("cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("half", "fp8", "leeway", "chosen"),
+    [
+        ((600, 1), (800, 0.9993), 1, "fp8"),
+        ((600, 1), (610, 0.9993), 1, "cuda-fp16"),
+        ((600, 1), (800, 0.998), 1, "cuda-fp16"),
+        ((600, 1), (800, 0.998), 2, "fp8"),
+        ((61, 1), (800, 0), 1, "cuda-fp32"),
+    ],
+    ids=["faster", "hardly faster", "wrong", "within its leeway", "nothing gains"],
+)
+def test_precision_is_given_up_only_for_speed(half, fp8, leeway, chosen):
+    figures = {FP32: (60, 1), HALVES[0]: half, Engine("fp8", torch.float16, "mlp"): fp8}
+    trials = {x: Trial(engine=x.name, rows_per_second=rate, mean_cosine=mean) for x, (rate, mean) in figures.items()}
+    assert choose(trials, leeway).name == chosen
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "row_bytes", "largest"), [(128, 384 * 384 * 3, 16), (100, 512, 100), (8, 10**8, 1)]
+)
+def test_large_rows_go_in_smaller_passes(batch_size, row_bytes, largest):
+    assert pass_sizes(batch_size, row_bytes).largest == largest
+
+
+def test_converting_a_module_leaves_the_original_and_keeps_ties_and_integers():
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    module[1].weight = module[0].weight
+    half = HALVES[0].convert(module, "cpu")
+    assert half[0].weight is half[1].weight and not half.training
+    assert (half[2].running_mean.dtype, half[2].num_batches_tracked.dtype) == (torch.float16, torch.int64)
+    assert (half[0].weight.dtype, module[0].weight.dtype) == (torch.float16, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("capability", "activation", "names"),
+    [
+        ((9, 0), "gelu_pytorch_tanh", ["cuda-fp16-fused", "cuda-fp16-fp8-mlp", "cuda-fp16-fp8-mlp-qkv"]),
+        ((8, 0), "gelu_pytorch_tanh", ["cuda-fp16-fused"]),
+        ((9, 0), "quick_gelu", []),
+    ],
+)
+def test_only_engines_that_suit_the_card_and_the_module_are_tried(monkeypatch, capability, activation, names):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(hidden_act=activation, **shape))
+    assert [engine.name for engine in HALVES[0].refinements(tower)] == names
