@@ -1,0 +1,164 @@
+"""Checks a GPU host against fp32, and measures it. It needs no Redis, Celery or FastAPI.
+
+Run with `python -m benchmarks.accelerator`. It ends with code 1 if the vectors disagree with fp32.
+"""
+
+import argparse
+import io
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from importlib.util import find_spec
+from itertools import repeat
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from benchmarks.accelerator_checkpoint import write_random_checkpoint
+from benchmarks.accelerator_plain import Plain, decode
+from benchmarks.accelerator_worker import QueuelessWorker
+from framequeue.backends.agreement import agreement
+from framequeue.backends.cpu.machine import cores
+from framequeue.backends.cuda.tuning import device_rate
+from framequeue.backends.devices import open_backend, pin_gpu
+from framequeue.catalog import Entry, load_catalog
+from framequeue.jobs.errors import SetupError
+from framequeue.models import Frames, Request, sample_pictures
+from framequeue.models.matching import EmbedParams
+from framequeue.models.weights import checkpoint_folder
+from framequeue.settings import Settings
+
+CATALOG = Path(__file__).parents[1] / "tasks" / "gpu.toml"
+DEVICE = "cuda:0"  # Once it is pinned.
+ONE_MEGAPIXEL = (1152, 864)
+MEAN_COSINE, WORST_COSINE = 0.998, 0.99  # What real inputs are held to.
+ROUNDS = 3
+PLAIN_LOOPS = {
+    "ready tensors": Plain.ready_tensors,
+    "JPEGs, a server loop in one thread": Plain.one_thread,
+    "JPEGs, a server loop with decoding threads": Plain.decoding_threads,
+    "JPEGs, an offline DataLoader": Plain.data_loader,
+}
+
+
+def made_up_jpegs() -> list[bytes]:
+    jpegs = []
+    for pixels in sample_pictures(ONE_MEGAPIXEL, 16):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+        jpegs.append(file.getvalue())
+    return jpegs
+
+
+def measure(name: str, loop: Iterator[int], seconds: float) -> float:
+    """The median rate of several rounds, after one more that warms up and uses whatever was prepared ahead."""
+    next(loop)
+    rates = []
+    for _ in range(1 + ROUNDS):
+        began, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < seconds:
+            count += next(loop)
+        rates.append(count / elapsed)
+    rate = statistics.median(rates := rates[1:])
+    print(f"{name:60}{rate:6.0f} pictures/s ({min(rates):.0f} to {max(rates):.0f})")
+    return rate
+
+
+def check(name: str, vectors: list, expected: np.ndarray) -> bool:
+    cosines = agreement(np.array(vectors), expected)
+    agrees = bool(cosines.mean() >= MEAN_COSINE and cosines.min() >= WORST_COSINE)
+    print(f"{name}: cosine {cosines.mean():.5f} mean, {cosines.min():.5f} worst: {'ok' if agrees else 'WRONG'}")
+    return agrees
+
+
+def model_alone(entry: Entry, jpegs: list[bytes], expected: np.ndarray, seconds: float) -> tuple[bool, float]:
+    began = time.perf_counter()
+    model = entry.import_class()(entry)
+    model.load(backend := open_backend(entry, Settings(), lambda step: None))
+    print(f"loaded in {time.perf_counter() - began:.0f} s, holding {torch.cuda.memory_reserved() / 1e9:.1f} GB")
+    for tower, trials in backend.trials.items():
+        for x in trials:
+            print(
+                f"  {tower:15}{x.engine:23}{x.rows_per_second:6.0f} rows/s, cosine {x.mean_cosine:.5f} mean, "
+                f"{x.worst_cosine:.5f} worst, {x.alone_cosine:.6f} alone",
+                "(chosen)" * (x.engine == backend.precisions[tower]),
+            )
+    shown = [np.array(decode(jpeg).resize(model.size, Image.Resampling[model.resample.upper()])) for jpeg in jpegs]
+    jobs = [model.prepare(Request("embed", EmbedParams(), [Frames("image", x[np.newaxis], None)])) for x in shown]
+    agrees = check("the model against fp32", [result["embeddings"][0] for result in model.run(jobs)], expected)
+    device_rate(model._see, seconds)  # A card slows down as it reaches its power limit.
+    ceiling = device_rate(model._see, ROUNDS * seconds)
+    print(f"{'framequeue: ready tensors':60}{ceiling:6.0f} pictures/s")
+    batch = (jobs * entry.batch_size)[: entry.batch_size]
+    measure("framequeue: Model.run, from pixels on the host", (len(model.run(x)) for x in repeat(batch)), seconds)
+    measure("framequeue: Model.run, a picture at a time", (len(model.run(x)) for x in repeat(jobs[:1])), seconds / 4)
+    return agrees, ceiling
+
+
+def benchmark(entry: Entry, jpegs: list[bytes], seconds: float, service: bool) -> bool:
+    folder = checkpoint_folder(entry, print)
+    torch.backends.cudnn.allow_tf32 = False
+    expected = Plain(folder, torch.float32, DEVICE).vectors([decode(jpeg) for jpeg in jpegs])
+    agrees, ceiling = model_alone(entry, jpegs, expected, seconds)
+    if not (find_spec("av") and find_spec("pillow_heif")):
+        print("Install framequeue[media] to measure from the bytes of JPEGs too.")
+        return agrees
+    with closing(QueuelessWorker(entry, Settings())) as worker:
+        print("the model's process chose", worker.loaded.facts["number_types"])
+        agrees &= check("from JPEGs against fp32", worker.vectors(jpegs), expected)
+        with closing(worker.serve(jpegs)) as loop:
+            ours = measure("framequeue: JPEGs, decoder processes and model process", loop, seconds)
+    print(f"  which is {ours / ceiling:.0%} of its rate on ready tensors")
+    if service:
+        from benchmarks.accelerator_service import backlog_rate
+
+        rate = backlog_rate(entry, jpegs, count=round(ours * seconds * (1 + ROUNDS)))
+        print(f"{'framequeue: JPEGs, a whole worker draining its queue':60}{rate:6.0f} pictures/s")
+        print(f"  which is {rate / ceiling:.0%} of its rate on ready tensors")
+    plain = Plain(folder, torch.float16, DEVICE)
+    for name, start in PLAIN_LOOPS.items():
+        with closing(start(plain, jpegs)) as loop:
+            theirs = measure(f"plain fp16: {name}", loop, seconds)
+        print(f"  framequeue from JPEGs is {ours / theirs:.2f} times that")
+    return agrees
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="cuda, or cuda:N on a host with several GPUs")
+    parser.add_argument("--model", help="a SigLIP model of the catalog; by default so400m's shape with random weights")
+    parser.add_argument("--photos", type=Path, help="a folder of JPEGs, of which 64 are used; by default made-up ones")
+    parser.add_argument("--seconds", type=float, default=2, help="the length of each timed round")
+    parser.add_argument("--service", action="store_true", help="also time a whole worker; needs the full install")
+    options = parser.parse_args()
+    catalog = load_catalog(Settings().catalog or CATALOG)
+    if options.model and options.model not in catalog:
+        parser.error(f"there is no model {options.model!r}; there are {', '.join(catalog)}")
+    photos = sorted(options.photos.glob("*.[jJ][pP]*[gG]"))[:64] if options.photos else []
+    if options.photos and not photos:
+        parser.error(f"there are no JPEGs in {options.photos}")
+    pin_gpu(options.device)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    jpegs = [photo.read_bytes() for photo in photos] or made_up_jpegs()
+    print(f"{torch.cuda.get_device_name()}, {cores()} cores, torch {torch.__version__}, ", end="")
+    print(f"transformers {transformers.__version__}; JPEGs of {statistics.mean(map(len, jpegs)) / 1e3:.0f} kB")
+    entry = catalog[options.model or "siglip-so400m"].model_copy(update={"device": DEVICE})
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.model:
+            print("RANDOM weights in the shape of so400m; --model checks real ones")
+            write_random_checkpoint(Path(folder), DEVICE)
+            entry = entry.model_copy(update={"source": folder})
+        sys.exit(0 if benchmark(entry, jpegs, options.seconds, options.service) else 1)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SetupError as error:
+        sys.exit(str(error))
