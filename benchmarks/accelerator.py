@@ -114,17 +114,17 @@ def benchmark(entry: Entry, jpegs: list[bytes], seconds: float, service: bool) -
         with closing(worker.serve(jpegs)) as loop:
             ours = measure("framequeue: JPEGs, decoder processes and model process", loop, seconds)
     print(f"  which is {ours / ceiling:.0%} of its rate on ready tensors")
+    plain = Plain(folder, torch.float16, DEVICE)
+    for name, start in PLAIN_LOOPS.items():
+        with closing(start(plain, jpegs)) as loop:
+            theirs = measure(f"plain fp16: {name}", loop, seconds)
+        print(f"  framequeue from JPEGs is {ours / theirs:.2f} times that")
     if service:
         from benchmarks.accelerator_service import backlog_rate
 
         rate = backlog_rate(entry, jpegs, count=round(ours * seconds * (1 + ROUNDS)))
         print(f"{'framequeue: JPEGs, a whole worker draining its queue':60}{rate:6.0f} pictures/s")
         print(f"  which is {rate / ceiling:.0%} of its rate on ready tensors")
-    plain = Plain(folder, torch.float16, DEVICE)
-    for name, start in PLAIN_LOOPS.items():
-        with closing(start(plain, jpegs)) as loop:
-            theirs = measure(f"plain fp16: {name}", loop, seconds)
-        print(f"  framequeue from JPEGs is {ours / theirs:.2f} times that")
     return agrees
 
 
@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--model", help="a SigLIP model of the catalog; by default so400m's shape with random weights")
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs, of which 64 are used; by default made-up ones")
     parser.add_argument("--seconds", type=float, default=2, help="the length of each timed round")
+    parser.add_argument("--fp8", action="store_true", help="try FP8, even if the catalog does not ask for it")
     parser.add_argument("--service", action="store_true", help="also time a whole worker; needs the full install")
     options = parser.parse_args()
     catalog = load_catalog(Settings().catalog or CATALOG)
@@ -149,6 +150,8 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, {cores()} cores, torch {torch.__version__}, ", end="")
     print(f"transformers {transformers.__version__}; JPEGs of {statistics.mean(map(len, jpegs)) / 1e3:.0f} kB")
     entry = catalog[options.model or "siglip-so400m"].model_copy(update={"device": DEVICE})
+    if options.fp8:
+        entry = entry.model_copy(update={"options": entry.options | {"fp8": True}})
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:
             print("RANDOM weights in the shape of so400m; --model checks real ones")

@@ -15,6 +15,7 @@ def backlog_rate(entry: Entry, jpegs: list[bytes], count: int) -> float:
     """Jobs a second over the last three quarters of a backlog, by which time every decoder has started."""
     table = entry.model_dump(by_alias=True, include={"class_path", "source", "revision", "device", "precision"})
     lines = [f"{key} = {json.dumps(value)}" for key, value in table.items() if value is not None]
+    lines += [f"options.{key} = {json.dumps(value)}" for key, value in entry.options.items()]
     with tempfile.TemporaryDirectory() as folder:
         catalog = Path(folder) / "catalog.toml"
         catalog.write_text("\n".join(["[models.timed]", f"batch_size = {entry.batch_size}", *lines]))

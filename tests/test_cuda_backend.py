@@ -82,13 +82,13 @@ class Wide(torch.nn.Module):
 def test_every_engine_agrees_with_fp32_on_the_cpu(kind):
     tower = Tower(kind)
     expected = on_the_cpu(tower, PICTURES)
-    refined = [engine for half in HALVES for engine in half.refinements(tower)]
+    refined = [engine for half in HALVES for engine in half.refinements(tower, fp8=True)]
     assert refined
     for engine in (FP32, *HALVES, *refined):
         results = Runner(engine.convert(tower, "cuda:0"), PICTURES[0], Buckets((8,)), "cuda:0")(PICTURES)
         worst = agreement(results, expected).min()
         assert (results.dtype, results.shape) == (np.float32, (12, 64, 144))
-        if "fp8" in engine.name:
+        if engine.fp8:
             assert 0.997 < worst < 0.99999, engine.name  # Any closer, and nothing was in FP8.
         else:
             assert worst > (0.9997 if engine.dtype == torch.bfloat16 else 0.99999), engine.name
@@ -124,6 +124,14 @@ def test_the_choice_of_precision(build, precision, chosen, least, monkeypatch):
     results = used.compile("net", build, ROWS[:8])(ROWS[8:12])
     assert used.precisions == {"net": chosen}
     assert agreement(results, on_the_cpu(build(), ROWS[8:12])).min() > least
+
+
+@pytest.mark.parametrize("options", [{}, {"fp8": True}])
+def test_fp8_is_tried_only_when_asked_for(options):
+    used = backend(options=options)
+    used.compile("net", Tower, PICTURES)
+    fp8 = ["cuda-fp16-fp8"] if options and torch.cuda.get_device_capability() >= (8, 9) else []
+    assert [trial.engine for trial in used.trials["net"]] == ["cuda-fp32", "cuda-fp16", "cuda-fp16-fused", *fp8]
 
 
 def test_token_ids():

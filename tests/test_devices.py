@@ -87,7 +87,7 @@ def test_it_is_too_late_to_pin_once_cuda_has_started(host):
     ids=["faster", "hardly faster", "wrong", "within its leeway", "nothing gains"],
 )
 def test_precision_is_given_up_only_for_speed(half, fp8, leeway, chosen):
-    figures = {FP32: (60, 1), HALVES[0]: half, Engine("fp8", torch.float16, "mlp"): fp8}
+    figures = {FP32: (60, 1), HALVES[0]: half, Engine("fp8", torch.float16): fp8}
     trials = {x: Trial(engine=x.name, rows_per_second=rate, mean_cosine=mean) for x, (rate, mean) in figures.items()}
     assert choose(trials, leeway).name == chosen
 
@@ -109,16 +109,17 @@ def test_converting_a_module_leaves_the_original_and_keeps_ties_and_integers():
 
 
 @pytest.mark.parametrize(
-    ("capability", "activation", "names"),
+    ("capability", "activation", "fp8", "names"),
     [
-        ((9, 0), "gelu_pytorch_tanh", ["cuda-fp16-fused", "cuda-fp16-fp8-mlp", "cuda-fp16-fp8-mlp-qkv"]),
-        ((8, 0), "gelu_pytorch_tanh", ["cuda-fp16-fused"]),
-        ((9, 0), "quick_gelu", []),
+        ((9, 0), "gelu_pytorch_tanh", True, ["cuda-fp16-fused", "cuda-fp16-fp8"]),
+        ((9, 0), "gelu_pytorch_tanh", False, ["cuda-fp16-fused"]),
+        ((8, 0), "gelu_pytorch_tanh", True, ["cuda-fp16-fused"]),
+        ((9, 0), "quick_gelu", True, []),
     ],
 )
-def test_only_engines_that_suit_the_card_and_the_module_are_tried(monkeypatch, capability, activation, names):
+def test_only_engines_that_suit_the_card_and_the_module_are_tried(monkeypatch, capability, activation, fp8, names):
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     tower = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(hidden_act=activation, **shape))
-    assert [engine.name for engine in HALVES[0].refinements(tower)] == names
+    assert [engine.name for engine in HALVES[0].refinements(tower, fp8)] == names

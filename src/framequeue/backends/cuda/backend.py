@@ -57,7 +57,8 @@ class CudaBackend(Backend):
         winner = FP32
         if self._entry.precision != "exact" and any(weight.is_floating_point() for weight in module.parameters()):
             tuner = Tuner(start_trial, samples, leeway)
-            tuner.try_engines(module)
+            # FP8 must be asked for: siglip2-base passes on the samples in FP8, and then errs on some real photos.
+            tuner.try_engines(module, fp8=self._entry.options.get("fp8") is True)
             winner = choose(tuner.trials, leeway)
             self.trials[name] = list(tuner.trials.values())
         self.report(f"loading the {name} ({winner.name})")

@@ -3,12 +3,8 @@
 import copy
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import torch
-
-if TYPE_CHECKING:
-    from framequeue.backends.cuda.fusing import Fp8Parts
 
 FIRST_WITH_FP8 = (8, 9)
 
@@ -17,7 +13,8 @@ FIRST_WITH_FP8 = (8, 9)
 class Engine:
     name: str
     dtype: torch.dtype
-    fused: "Fp8Parts | None" = None
+    fused: bool = False
+    fp8: bool = False
 
     def convert(self, module: torch.nn.Module, device: str) -> torch.nn.Module:
         """A copy on the device. Each weight goes straight there, so the GPU never holds it in two types."""
@@ -30,10 +27,10 @@ class Engine:
         if self.fused:
             from framequeue.backends.cuda.fusing import fuse
 
-            fuse(converted, self.fused)
+            fuse(converted, self.fp8)
         return converted.eval()
 
-    def refinements(self, module: torch.nn.Module) -> list["Engine"]:
+    def refinements(self, module: torch.nn.Module, fp8: bool) -> list["Engine"]:
         """The faster forms of this half type that are worth a try on the module, the most precise first."""
         if not find_spec("triton"):
             return []
@@ -41,10 +38,9 @@ class Engine:
 
         if not fusable(module):
             return []
-        engines = [Engine(f"{self.name}-fused", self.dtype, "none")]
-        if torch.cuda.get_device_capability() >= FIRST_WITH_FP8:
-            engines.append(Engine(f"{self.name}-fp8-mlp", self.dtype, "mlp"))
-            engines.append(Engine(f"{self.name}-fp8-mlp-qkv", self.dtype, "mlp+qkv"))
+        engines = [Engine(f"{self.name}-fused", self.dtype, fused=True)]
+        if fp8 and torch.cuda.get_device_capability() >= FIRST_WITH_FP8:
+            engines.append(Engine(f"{self.name}-fp8", self.dtype, fused=True, fp8=True))
         return engines
 
 

@@ -1,6 +1,6 @@
-"""Replaces SigLIP-shaped encoder layers with ones that do the same in fewer kernels, optionally in FP8."""
+"""Replaces SigLIP-shaped encoder layers with ones that do the same in fewer kernels, optionally with the MLP in FP8."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,8 +11,6 @@ from framequeue.backends.cuda.kernels import FP8, Tokens, gelu_to_fp8, layer_nor
 # These transformers classes have one and the same forward.
 LAYERS = ("SiglipEncoderLayer", "Siglip2EncoderLayer", "SmolVLMEncoderLayer", "Idefics3EncoderLayer")
 TILE = 128
-
-Fp8Parts = Literal["none", "mlp", "mlp+qkv"]
 
 
 class Product(nn.Module):
@@ -42,23 +40,23 @@ class Product(nn.Module):
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Any, fp8: Fp8Parts) -> None:
+    def __init__(self, layer: Any, fp8: bool) -> None:
         super().__init__()
         attention, up, down = layer.self_attn, layer.mlp.fc1, layer.mlp.fc2
         self.heads = attention.num_heads
         self.first_norm, self.second_norm, self.out = layer.layer_norm1, layer.layer_norm2, attention.out_proj
         parts = (attention.q_proj, attention.k_proj, attention.v_proj)
         weight, bias = torch.cat([x.weight for x in parts]), torch.cat([x.bias for x in parts])
-        self.qkv = Product(weight, bias, fp8 == "mlp+qkv")
+        self.qkv = Product(weight, bias, fp8=False)
         zeros = -up.out_features % TILE  # Whole tiles multiply faster, and GELU(0) adds nothing.
         weight, bias = functional.pad(up.weight, (0, 0, 0, zeros)), functional.pad(up.bias, (0, zeros))
-        self.up = Product(weight, bias, fp8 != "none")
-        self.down = Product(functional.pad(down.weight, (0, zeros)), down.bias, fp8 != "none")
+        self.up = Product(weight, bias, fp8)
+        self.down = Product(functional.pad(down.weight, (0, zeros)), down.bias, fp8)
 
     def forward(self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None, **_: Any) -> torch.Tensor:
         rows, length, width = hidden_states.shape
         tokens = hidden_states.contiguous().view(-1, width)
-        projected = self.qkv(layer_norm(tokens, self.first_norm, self.qkv.fp8))
+        projected = self.qkv(layer_norm(tokens, self.first_norm, fp8=False))
         queries, keys, values = projected.view(rows, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(queries, keys, values, attention_mask)
         stream: torch.Tensor = self.out(attended.transpose(1, 2).reshape(-1, width))
@@ -75,6 +73,6 @@ def _is_known(layer: Any) -> bool:
     return type(layer).__name__ in LAYERS and layer.mlp.config.hidden_act == "gelu_pytorch_tanh"
 
 
-def fuse(module: nn.Module, fp8: Fp8Parts) -> None:
+def fuse(module: nn.Module, fp8: bool) -> None:
     for name in fusable(module):
         module.set_submodule(name, FusedLayer(module.get_submodule(name), fp8))

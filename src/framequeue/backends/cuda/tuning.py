@@ -38,9 +38,9 @@ class Tuner:
         self._expected = reference(samples)
         self.trials = {FP32: Trial(engine=FP32.name, rows_per_second=device_rate(reference))}
 
-    def try_engines(self, module: torch.nn.Module) -> None:
+    def try_engines(self, module: torch.nn.Module, fp8: bool) -> None:
         if half := next(filter(self._is_faithful, HALVES), None):
-            for engine in half.refinements(module):
+            for engine in half.refinements(module, fp8):
                 if not self._is_faithful(engine):
                     break  # Each builds on the one before.
 
