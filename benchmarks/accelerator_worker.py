@@ -25,6 +25,8 @@ class QueuelessWorker:
         self.loaded: Loaded = self._model.call("load", entry, settings, silence=None)
         self._order = Order(
             size=self.loaded.size,
+            keeps_shape=False,
+            zoom=1,
             resample=self.loaded.resample,
             exact=entry.precision == "exact",
             accepts=("image",),
@@ -48,8 +50,9 @@ class QueuelessWorker:
         return pixels
 
     def _embed(self, pixels: list[BinaryIO]) -> list[bytes]:
-        batch = [Work("embed", EmbedParams(), [Shown("image", 1, None)]) for _ in pixels]
-        answers = self._model.call("run", batch, files=pixels, silence=60)
+        batch = {key: Work("embed", EmbedParams(), [Shown("image", 1, self.loaded.size)]) for key in range(len(pixels))}
+        by_key = self._model.call("run", [], batch, files=pixels, silence=60)
+        answers = [by_key[key] for key in batch]
         for memory, answer in zip(pixels, answers, strict=True):
             memory.close()
             if isinstance(answer, Exception):

@@ -17,7 +17,8 @@ import transformers
 from framequeue.backends.cpu import machine
 from framequeue.catalog import Entry, load_catalog
 from framequeue.models.image_text.processing import DESCRIBE
-from tests.captions.reference import ImageText, shown_whole
+from tests.captions.files import shown_whole
+from tests.captions.reference import ImageText
 from tests.support.servers import Api, Site, eventually
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)

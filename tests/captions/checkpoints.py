@@ -121,14 +121,21 @@ def _blip2(folder, words, language_model, text_config):
     assert json.loads((folder / "config.json").read_text()).get("image_token_index") is None
 
 
+def blip2_random_t5(folder, layers=2):
+    """For a host that cannot download flan-t5-small."""
+    words, sizes = tokenizer(), {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": layers, "num_heads": 4}
+    config = hf.T5Config(vocab_size=len(words), decoder_start_token_id=0, n_positions=512, **sizes, **ENDS)
+    _blip2(folder, words, None, config)
+
+
 def blip2_t5(folder):
     flan = hf.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
     _blip2(folder, hf.AutoTokenizer.from_pretrained("google/flan-t5-small"), flan, flan.config)
 
 
-def blip2_opt(folder):
+def blip2_opt(folder, layers=2):
     words = tokenizer()
-    sizes = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": layers, "num_attention_heads": 4}
     _blip2(folder, words, None, hf.OPTConfig(vocab_size=len(words), max_position_embeddings=128, **sizes, **ENDS))
 
 

@@ -8,23 +8,11 @@ import transformers as hf
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from framequeue.media import open_media
-from framequeue.models import Frames
-
 
 class Said(NamedTuple):
     text: str
     tokens: list[int]
     logprobs: list[float]
-
-
-def shown_whole(path, frames=10):
-    """A file's picture or frames at full size."""
-    with path.open("rb") as file, open_media(file) as media:
-        if media.info.kind == "image":
-            return Frames("image", np.array([media.read()]), None)
-        times = media.pick(frames)
-        return Frames("video", np.array([*media.read(times)]), times, (0, media.info.duration))
 
 
 class Reference:

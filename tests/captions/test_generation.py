@@ -106,7 +106,7 @@ def test_a_continuation_may_start_inside_a_token(opt):
 
 def test_each_picture_is_encoded_once(checkpoint):
     model, seen = load(CLASSES[qformer_video], checkpoint(qformer_video)), []
-    encode, model.encode = model.encode, lambda pixels: seen.append(len(pixels)) or encode(pixels)
+    tower, model.tower = model.tower, lambda pixels: seen.append(len(pixels)) or tower(pixels)
     scores = answer(model, clip(model, 23), task="score", continuations=[f"dog {x}" for x in range(300)])["scores"]
     answer(model, clip(model, 3), max_new_tokens=2)
     assert (seen, len(scores)) == ([10, 3], 300)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from framequeue.backends.cpu import layers
+from framequeue.jobs.errors import SetupError
 from tests.captions.checkpoints import BLIP2, blip2_opt, blip2_t5
 from tests.captions.driving import answer, finish, load, picture, prepare
 
@@ -44,10 +45,9 @@ def test_offload_changes_no_answer(checkpoint, exact, make, gigabytes):
     assert logprobs(model) == pytest.approx(exact[make], abs=1e-3)
 
 
-def test_8bit_and_offload_together(checkpoint, exact):
-    model = load(BLIP2, checkpoint(blip2_t5), precision="8bit", options={"device_gb": 0.17})
-    assert {"cpu", "disk"} == set(model._engine._decoder.model.hf_device_map.values())
-    assert np.abs(logprobs(model) - exact[blip2_t5]).mean() < 0.3
+def test_8bit_with_offload_needs_a_gpu(checkpoint):
+    with pytest.raises(SetupError, match="only from a GPU"):
+        load(BLIP2, checkpoint(blip2_opt), precision="8bit", options={"device_gb": 0.1})
 
 
 @pytest.mark.parametrize("name", layers.STAND_INS)

@@ -9,7 +9,8 @@ import pytest
 
 from framequeue.catalog import load_catalog
 from framequeue.models.image_text.processing import DESCRIBE
-from tests.captions.reference import ImageText, shown_whole
+from tests.captions.files import shown_whole
+from tests.captions.reference import ImageText
 from tests.support.inputs import REAL_MEDIA
 from tests.support.servers import Site
 

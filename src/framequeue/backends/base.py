@@ -27,6 +27,10 @@ class Backend(ABC):
         """Shows a step of loading to the user, and tells the worker that a long run has not hung."""
         self.precisions: dict[str, str] = {}
 
+    def _announce(self, name: str, winner: str) -> None:
+        self.report(f"loading the {name} ({winner})")
+        self.precisions[name] = winner
+
     @abstractmethod
     def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None, leeway: float = 1) -> Forward:
         """The fastest faithful form of the module that `build` returns, as a function of NumPy arrays.

@@ -46,6 +46,8 @@ def load_decoder(kind: Any, folder: Path, entry: Entry, backend: Backend, *, kee
         return load_pretrained(kind, folder, **options).to(backend.device)
     if missing := [x for x in ("accelerate", "bitsandbytes")[: 1 + is_quantized(entry)] if not find_spec(x)]:
         raise SetupError(f"{entry.name} needs {' and '.join(missing)}; install framequeue[quantized]")
+    if backend.device == "cpu" and is_quantized(entry) and "device_gb" in entry.options:
+        raise SetupError(f"{entry.name}: accelerate offloads {entry.precision} weights only from a GPU; drop device_gb")
     if backend.device != "cpu" and entry.precision != "exact":
         options["dtype"] = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     options["device_map"] = {"": backend.device}

@@ -74,10 +74,6 @@ class CpuBackend(Backend):
         if winner != EAGER:
             replace_layers(module, winner)
 
-    def _announce(self, name: str, winner: str) -> None:
-        self.report(f"loading the {name} ({winner})")
-        self.precisions[name] = winner
-
     def _folder(self, *identity: object) -> Path:
         runtimes = [found.version for x in ("onnxruntime", "openvino") for found in distributions(name=x)]
         identity += (RECIPE, machine.processor(), machine.flags(), runtimes)

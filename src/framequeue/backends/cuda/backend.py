@@ -7,11 +7,12 @@ from collections.abc import Callable
 import torch
 
 from framequeue.backends.agreement import Trial
-from framequeue.backends.base import Array, Backend, Build
+from framequeue.backends.base import Array, Backend, Build, Step
 from framequeue.backends.buckets import Buckets
-from framequeue.backends.cuda.engines import FP32, Engine
+from framequeue.backends.cuda.engines import FP32, HALVES, Engine
+from framequeue.backends.cuda.graphs import Replay
 from framequeue.backends.cuda.runner import Runner
-from framequeue.backends.cuda.tuning import Tuner, choose
+from framequeue.backends.cuda.tuning import Tuner, choose, halve_in_place
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
 from framequeue.settings import Settings
@@ -21,13 +22,17 @@ PASS_BYTES = 8 * 2**20
 
 
 class CudaBackend(Backend):
+    busy_rows = 128
+    replays = True
+
     def __init__(self, entry: Entry, settings: Settings, report: Callable[[str], None]) -> None:
         super().__init__(report)
         self.device = "cuda:0"  # Pinning has hidden the others.
         self.trials: dict[str, list[Trial]] = {}
         self._entry = entry
+        self.cache = settings.cache
         try:
-            free_gb = torch.cuda.mem_get_info(self.device)[0] / 1e9
+            free_gb = self.free_memory() / 1e9
         except RuntimeError as error:
             raise SetupError(f"cannot use the device {entry.device!r}: {error}") from error
         if entry.memory_gb > free_gb:
@@ -61,9 +66,26 @@ class CudaBackend(Backend):
             tuner.try_engines(module, fp8=self._entry.options.get("fp8") is True)
             winner = choose(tuner.trials, leeway)
             self.trials[name] = list(tuner.trials.values())
-        self.report(f"loading the {name} ({winner.name})")
-        self.precisions[name] = winner.name
+        self._announce(name, winner.name)
         return start(winner, buckets)
+
+    def adapt(
+        self, name: str, module: torch.nn.Module, probe: Callable[[], Array], *, key: str, leeway: float = 1
+    ) -> None:
+        """Weights that were published in a half type stay in it. Others take the first half type that agrees."""
+        stored = next(module.parameters()).dtype
+        winner = next((engine for engine in HALVES if engine.dtype == stored), FP32)
+        if winner is FP32 and self._entry.precision != "exact":
+            self.report(f"tuning the {name}")
+            winner = halve_in_place(module, probe, leeway)
+        self._announce(name, winner.name)
+
+    def replay(self, step: Step) -> Step:
+        return Replay(step)
+
+    def free_memory(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def check_health(self) -> None:
         """Ends the process if CUDA is broken, since after a fault in a kernel every later call fails too."""

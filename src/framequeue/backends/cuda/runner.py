@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections import deque
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from framequeue.backends.base import Array
 from framequeue.backends.buckets import BucketedForward, Buckets, Rows, pad_into
+from framequeue.backends.cuda.graphs import capture
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +63,9 @@ class Runner(BucketedForward):
             log.info("a module runs without CUDA graphs: %s", error)
 
     def _capture(self) -> dict[int, torch.cuda.CUDAGraph]:
-        graphs, pool = {}, torch.cuda.graph_pool_handle()
-        for size in sorted(self.buckets.sizes, reverse=True):  # The smaller ones reuse the memory of the largest.
-            self._step(size)  # Libraries choose and compile their kernels now, which they may not during a capture.
-            graphs[size] = torch.cuda.CUDAGraph()
-            # The outer block restores the stream, which the inner one does not after a failure.
-            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graphs[size], pool):
-                self._step(size)
-        return graphs
+        pool = torch.cuda.graph_pool_handle()
+        sizes = sorted(self.buckets.sizes, reverse=True)  # The smaller ones reuse the memory of the largest.
+        return {size: capture(partial(self._step, size), pool)[0] for size in sizes}
 
     def _refuse_waits(self) -> None:
         """Raises if the module passes values to or from the CPU. That is cleaner than a capture that fails."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from framequeue.backends.agreement import Trial, compare
+from framequeue.backends.agreement import Trial, compare, timed
 from framequeue.backends.base import Array
 from framequeue.backends.cuda.engines import FP32, HALVES, Engine
 from framequeue.backends.cuda.runner import Runner
@@ -62,3 +62,18 @@ def choose(trials: dict[Engine, Trial], leeway: float) -> Engine:
         if trial.faithful(leeway) and trial.rows_per_second > trials[best].rows_per_second * WORTHWHILE:
             best = engine
     return best
+
+
+def halve_in_place(module: torch.nn.Module, probe: Callable[[], Array], leeway: float) -> Engine:
+    """Only the parameters change type: buffers hold such things as rotary frequencies, which need all their bits."""
+    expected = probe()
+    originals = {weight: weight.data for weight in module.parameters() if weight.is_floating_point()}
+    for engine in (*HALVES, FP32):
+        with torch.inference_mode(False):
+            for weight, original in originals.items():
+                weight.data = original.to(engine.dtype)
+        if engine is not FP32:
+            results, rate = timed(probe)
+            if compare(engine.name, rate, results, results[:1], expected).faithful(leeway):
+                return engine
+    return FP32

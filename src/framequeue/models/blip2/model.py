@@ -47,12 +47,12 @@ class Blip2(Captioner):
         config = transformers.AutoConfig.from_pretrained(folder)
         if config.model_type != "blip-2":
             raise SetupError(f"{self.entry.source} is a {config.model_type!r} model, not a 'blip-2' one")
-        pictures = transformers.AutoImageProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
+        pictures = transformers.AutoImageProcessor.from_pretrained(folder)
         self.size = (config.vision_config.image_size,) * 2
         self._queries = config.num_query_tokens
         self._projection = [read_weight(folder, f"language_projection.{name}") for name in ("weight", "bias")]
         samples, key = sample_pictures(self.size, 8), checkpoint_key(folder)
-        self._tower = backend.compile("picture tower", lambda: _tower(folder, config, pictures), samples, key=key)
+        self.tower = backend.compile("picture tower", lambda: _tower(folder, config, pictures), samples, key=key)
 
         text = config.text_config
         kind = transformers.AutoModelForSeq2SeqLM if text.is_encoder_decoder else transformers.AutoModelForCausalLM
@@ -72,7 +72,7 @@ class Blip2(Captioner):
         ids = [0] * len(slots) + self.wording.encode(text or "", ends=True)
         return Prompt(ids, text or "", pixels=pixels, slots=slots)
 
-    def encode(self, pixels: Array) -> Array:
+    def arrange(self, features: Array) -> Array:
         weight, bias = self._projection
-        projected: Array = self._tower(pixels) @ weight.T + bias
+        projected: Array = features @ weight.T + bias
         return projected

@@ -91,7 +91,7 @@ class QFormerVideo(Captioner):
             [options.mean, options.std, *(checkpoint_key(folder / x) for x in ("vision", "qformer", SMALL_WEIGHTS))]
         )
         samples = sample_pictures(self.size, 8)
-        self._tower = backend.compile("picture tower", lambda: _tower(folder, options), samples, key=key)
+        self.tower = backend.compile("picture tower", lambda: _tower(folder, options), samples, key=key)
 
         model = load_decoder(transformers.AutoModelForCausalLM, folder, self.entry, backend, keep=[])
         (table,) = _small_weights(folder, "embed_tokens", "weight")
@@ -115,9 +115,6 @@ class QFormerVideo(Captioner):
         shown, layout = np.unique(evenly(range(len(video.pixels)), options.frames), return_inverse=True)
         ids[start:start] = [0] * count
         return Prompt(ids, text, True, video.pixels[shown], list(range(start, start + count)), layout.tolist())
-
-    def encode(self, pixels: Array) -> Array:
-        return self._tower(pixels)
 
     def arrange(self, features: Array) -> Array:
         weight, bias = self._projection

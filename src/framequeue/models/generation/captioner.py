@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
-from framequeue.backends.base import Array, Backend
+from framequeue.backends.base import Array, Backend, Forward
+from framequeue.backends.buckets import forward_parts
 from framequeue.jobs.errors import JobError, SetupError, explain
 from framequeue.models.generation.params import CaptionParams, PromptParams, ScoreParams
 from framequeue.models.interface import Frames, Model, Params, Request
@@ -40,20 +41,19 @@ class Captioner(Model):
     tasks: ClassVar[Mapping[str, type[Params]]] = {"caption": CaptionParams, "score": ScoreParams}
     options_class: ClassVar[type[Options]] = Options
 
+    tower: Forward
+    """From a prompt's `pixels` to [pictures, tokens, width]. A model that encodes pictures itself has none."""
+
     @abstractmethod
     def open(self, folder: Path, backend: Backend) -> Parts:
-        """Loads the weights, and sets `size`."""
+        """Loads the weights, and sets `size` and `tower`."""
 
     @abstractmethod
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         """`text` is the user's, escaped; None asks for a description."""
 
-    @abstractmethod
-    def encode(self, pixels: Array) -> Array:
-        """[pictures, tokens, width], for the `pixels` of any number of prompts."""
-
     def arrange(self, features: Array) -> Array:
-        """From one prompt's share of `encode`, in the order of its `layout`, to the embeddings of its slots."""
+        """From the tower's output for one prompt, in the order of its `layout`, to the embeddings of its slots."""
         return features
 
     def load(self, backend: Backend) -> None:
@@ -78,11 +78,11 @@ class Captioner(Model):
         unseen = [(prompt, prompt.pixels) for prompt in prompts if prompt.pixels is not None]
         if not unseen:
             return
-        encoded = self.encode(np.concatenate([pixels for _, pixels in unseen]))
+        encoded = forward_parts(self.tower, [pixels for _, pixels in unseen])
         shares = np.split(encoded, np.cumsum([len(pixels) for _, pixels in unseen]))
         for (prompt, _), share in zip(unseen, shares, strict=False):
             features = self.arrange(share[prompt.layout] if prompt.layout else share)
-            prompt.visual, prompt.pixels = torch.tensor(features.reshape(len(prompt.slots), -1)), None
+            prompt.visual, prompt.pixels = torch.from_numpy(features.reshape(len(prompt.slots), -1)), None
 
     def prepare(self, request: Request) -> "Job":
         from framequeue.models.generation.engine import Job

@@ -35,7 +35,7 @@ class Wording:
         return list(self.tokenizer(text, add_special_tokens=ends, verbose=False)["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True))
 
     def continuations(self, prompt: Prompt | None, texts: list[str]) -> list[Continuation]:
         """Each text as tokens that go on from the prompt, or that stand alone if there is none."""

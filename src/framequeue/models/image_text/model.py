@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framequeue.backends.base import Array, Backend
+from framequeue.backends.base import Backend
 from framequeue.models.generation.captioner import Captioner, Parts
 from framequeue.models.generation.params import PromptParams
 from framequeue.models.interface import Frames
@@ -36,7 +36,7 @@ class ImageText(Captioner):
         if tiled:
             self.resample = "lanczos"
             model.model.vision_model = model.model.connector = torch.nn.Identity()
-            self._tower = backend.compile(
+            self.tower = backend.compile(
                 "picture tower",
                 lambda: TileTower(folder, processor.image_processor),
                 sample_pictures(self.size, 8),
@@ -47,6 +47,3 @@ class ImageText(Captioner):
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         return self._processing.prompt(media, text, params.max_tiles)
-
-    def encode(self, pixels: Array) -> Array:
-        return self._tower(pixels)

@@ -14,7 +14,7 @@ from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models.interface import Frames, Model, Params, Request, Result
 from framequeue.models.matching import ClassifyParams, EmbedParams, pooled, rank, unit
 from framequeue.models.samples import SAMPLE_TEXTS, sample_pictures
-from framequeue.models.weights import checkpoint_folder, checkpoint_key
+from framequeue.models.weights import checkpoint_folder, checkpoint_key, read_weight
 
 PILLOW_BILINEAR = 2
 REMEMBERED_TEXTS = 16_384
@@ -45,7 +45,7 @@ class Siglip(Model):
         self.size = (processor["size"]["width"], processor["size"]["height"])
         self.resample = "bilinear" if processor.get("resample") == PILLOW_BILINEAR else "bicubic"
         self._encoder = TextEncoder(folder, config["text_config"].get("max_position_embeddings", 64))
-        self._scale, self._bias = np.exp(_scalar(folder, "logit_scale")), _scalar(folder, "logit_bias")
+        self._scale, self._bias = np.exp(read_weight(folder, "logit_scale")), read_weight(folder, "logit_bias")
         # A moderation service sends the same labels with every job.
         self._label_vectors: LRUCache[Ids, Array] = LRUCache(REMEMBERED_TEXTS)
 
@@ -110,14 +110,3 @@ def _tower(name: str, folder: Path) -> Build:
         return getattr(towers, name)(folder)
 
     return build
-
-
-def _scalar(folder: Path, name: str) -> np.float32:
-    import ml_dtypes  # noqa: F401  (lets NumPy read bfloat16 checkpoints)
-    from safetensors import safe_open
-
-    for file in folder.glob("*.safetensors"):
-        with safe_open(file, "numpy") as tensors:
-            if name in tensors.keys():  # noqa: SIM118  (not a mapping)
-                return np.float32(tensors.get_tensor(name).item())
-    raise SetupError(f"the checkpoint in {folder} lacks the weight {name} in its .safetensors files")
