@@ -79,6 +79,21 @@ def gemma3(folder):
     save(folder, scrambled(hf.Gemma3ForConditionalGeneration(config)), processor)
 
 
+def internvl(folder):
+    """Cuts pictures into tiles by a rule of its own."""
+    words = tokenizer(start_image_token="<img>", end_image_token="</img>", context_image_token="<c>", video_token="<v>")
+    config = hf.InternVLConfig(
+        vision_config=hf.InternVLVisionConfig(**VISION),
+        text_config=hf.Qwen2Config(vocab_size=len(words), **GROUPED, **ENDS),
+        image_token_id=words.context_image_token_id,
+        tie_word_embeddings=False,
+    )
+    size = {"size": {"height": 32, "width": 32}}
+    pictures, videos = hf.GotOcr2ImageProcessor(**size), hf.InternVLVideoProcessor(**size)
+    processor = hf.InternVLProcessor(pictures, words, videos, image_seq_length=4, chat_template=chat("", "<c>", "<v>"))
+    save(folder, scrambled(hf.InternVLForConditionalGeneration(config)), processor)
+
+
 def _qwen(folder, kind, config_kind, processor_kind, video_kind, text, vision, patch):
     words = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     names = ("vision_start", "vision_end", "image", "video")
@@ -162,6 +177,7 @@ BLIP2 = "framequeue.models.blip2:Blip2"
 CLASSES = {
     llava: IMAGE_TEXT,
     gemma3: IMAGE_TEXT,
+    internvl: IMAGE_TEXT,
     qwen2_vl: IMAGE_TEXT,
     qwen3_5: IMAGE_TEXT,
     blip2_t5: BLIP2,

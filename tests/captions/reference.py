@@ -33,7 +33,8 @@ class ImageText(Reference):
         self.processor = hf.AutoProcessor.from_pretrained(source)
         self.tokenizer = self.processor.tokenizer
         self.model = hf.AutoModelForImageTextToText.from_pretrained(source, **{"dtype": torch.float32} | options)
-        self.picture_options = {"do_image_splitting": False} if self.model.config.model_type == "smolvlm" else {}
+        one_tile = {"smolvlm": {"do_image_splitting": False}, "internvl": {"max_patches": 1}}
+        self.picture_options = one_tile.get(self.model.config.model_type, {})
 
     def reply_tokens(self, result):
         """Of a job's caption. A caption is trimmed, and SmolVLM starts each reply with a space."""

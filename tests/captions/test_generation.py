@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models import Frames, Unfinished
 from framequeue.models.generation import cache
+from framequeue.models.weights import checkpoint_key
 from tests.captions import checkpoints, reference
 from tests.captions.checkpoints import BLIP2, CLASSES, IMAGE_TEXT, blip2_opt, blip2_t5, llava, qformer_video
 from tests.captions.driving import answer, clip, finish, load, picture, prepare
@@ -118,6 +119,19 @@ def test_the_video_model_takes_ten_of_many_frames(checkpoint):
     model = load(CLASSES[qformer_video], checkpoint(qformer_video))
     expected = reference.QFormerVideo(checkpoint(qformer_video)).generate(clip(model, 23), "Hi", max_new_tokens=9)
     assert answer(model, clip(model, 23), prompt="Hi", max_new_tokens=9)["text"] == expected.text
+
+
+def test_max_tiles_bounds_a_model_that_cuts_tiles_itself(checkpoint):
+    model = load(IMAGE_TEXT, checkpoint(checkpoints.internvl))
+    tiles = [len(prepare(model, picture(model), max_tiles=x).prompt.extras["pixel_values"]) for x in (1, 3, 7)]
+    assert tiles == [1, 3, 7]
+
+
+def test_the_tower_is_compiled_anew_when_a_small_weight_changes(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(qformer_video) / "inf2_weights", tmp_path / "weights")
+    before = checkpoint_key(folder)
+    torch.save({"query_tokens": torch.zeros(1, 5, 64)}, folder / "query_tokens.pth")
+    assert checkpoint_key(folder) != before
 
 
 def test_max_tiles_bounds_a_model_that_takes_any_size(checkpoint):

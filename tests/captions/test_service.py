@@ -75,6 +75,12 @@ def test_segments_and_ready_cut_frames_of_any_sizes(service):
     assert "blue" in smol(service, {"frames": frames}, **question)["result"]["text"].lower()
 
 
+def test_more_tiles_change_nothing_for_a_model_of_one_size(service):
+    params = [{"max_new_tokens": 5, "max_tiles": tiles} for tiles in (1, 9)]
+    one, many = (service.run(picture(), task="caption", model="blip2_opt", params=x)["result"] for x in params)
+    assert one["text"] and one == many
+
+
 @pytest.mark.parametrize("make", [blip2_t5, blip2_opt], ids=["t5", "opt"])
 def test_the_blip2_protocol(service, checkpoint, make):
     def ask(**inputs):

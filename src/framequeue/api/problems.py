@@ -56,7 +56,8 @@ def speaks_msgpack(scope: Scope) -> bool:
     if not scope["path"].startswith("/compat/") or scope["path"].endswith("/generate"):
         return False
     model = scope["path"].split("/")[2]
-    return not any(x.name == model and "caption" in x.tasks for x in scope["app"].state.service.router.models())
+    tasks = next((x.tasks for x in scope["app"].state.service.router.models() if x.name == model), [])
+    return "embed" in tasks or "caption" not in tasks
 
 
 def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:

@@ -48,7 +48,7 @@ def checkpoint_folder(entry: Entry, report: Callable[[str], None]) -> Path:
 
 def checkpoint_key(folder: Path) -> str:
     """Changes when any of the checkpoint's files does."""
-    files = sorted(file for pattern in WANTED_FILES for file in folder.glob(pattern))
+    files = sorted(file for pattern in (*WANTED_FILES, "*.pth") for file in folder.glob(pattern))
     return repr([(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
 
 

@@ -31,12 +31,11 @@ def _only_job_errors() -> Iterator[None]:
 
 
 def _size_shown(info: MediaInfo, order: Order) -> tuple[int, int]:
-    zoom = order.zoom if info.kind == "image" else 1
-    width, height = order.size[0] * zoom, order.size[1] * zoom
     if not order.keeps_shape:
-        return width, height
+        return order.size
     assert info.width and info.height
-    scale = 1 if order.exact else min(1, max(width / info.width, height / info.height))
+    cover = max(order.size[0] / info.width, order.size[1] / info.height)
+    scale = 1 if order.exact else min(1, cover * (order.zoom if info.kind == "image" else 1))
     return round(info.width * scale), round(info.height * scale)
 
 

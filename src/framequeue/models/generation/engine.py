@@ -67,7 +67,8 @@ class Engine:
         try:
             self._drop(set(self._rows) - set(jobs))
             replies = self._advance() | self._admit([job for job in jobs if job not in self._answers])
-            self._drop({job for job in self._rows if not isinstance(replies[job], Unfinished)})
+            self._drop(ended := {job for job in self._rows if not isinstance(replies[job], Unfinished)})
+            self._most_rows += len(ended)
         except Exception:
             # The cause may be memory. The jobs start again with their seeds, fewer at a time.
             self._most_rows = max(1, len(self._rows) // 2)
@@ -81,7 +82,6 @@ class Engine:
                 del self._answers[self._rows[row]]
                 swap_out(self._rows, row)
                 self._batch.remove(row)
-                self._most_rows += 1
 
     def _advance(self) -> dict[Job, Reply]:
         if not self._rows:
