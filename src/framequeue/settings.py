@@ -42,6 +42,8 @@ class Settings(BaseSettings):
     decode_timeout: PositiveFloat = 120
     model_timeout: PositiveFloat = 600
     idle_exit_seconds: PositiveFloat = 60
+    batch_window: PositiveInt = 2048
+    part_rows: PositiveInt = 20_000
 
     @field_validator("allow", "allow_networks", mode="before")
     @classmethod

@@ -109,7 +109,8 @@ class Site:
     def environment(self):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FRAMEQUEUE_")}
         ours = {f"FRAMEQUEUE_{name.upper()}": str(value) for name, value in self.values.items()}
-        return inherited | ours | {"AWS_EC2_METADATA_DISABLED": "true", "PYTHONPATH": str(CATALOG.parent)}
+        path = os.pathsep.join(filter(None, [str(CATALOG.parent), os.getenv("PYTHONPATH")]))
+        return inherited | ours | {"AWS_EC2_METADATA_DISABLED": "true", "PYTHONPATH": path}
 
     def start_valkey(self):
         self.valkey = Valkey(self.folder / "valkey", CACHE)

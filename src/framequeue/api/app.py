@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from framequeue.api import compat, health, jobs, uploads
+from framequeue.api import batches, compat, health, jobs, search, uploads
 from framequeue.api.guard import Guard
 from framequeue.api.problems import DOCUMENTED, handle_errors
 from framequeue.api.service import Service
@@ -35,7 +35,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for routes in (jobs, uploads, health, compat):
+    for routes in (jobs, uploads, batches, search, health, compat):
         app.include_router(routes.router)
     handle_errors(app)
     key = service.settings.key

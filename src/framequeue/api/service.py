@@ -36,8 +36,9 @@ def no_such_job(id: str) -> JobError:
 
 
 class Service:
-    def __init__(self, settings: Settings, named_models: Sequence[str] = ()) -> None:
+    def __init__(self, settings: Settings, named_models: Sequence[str] = (), owner_token: str = "") -> None:
         self.settings = settings
+        self.owner_token = owner_token
         self.router = Router(load_catalog(settings.catalog))
         self.named_models = [self.router.entry(name).name for name in named_models]
         self.queue = Queue(settings)

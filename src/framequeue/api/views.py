@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from framequeue.jobs.workers import WorkerInfo
+from framequeue.jobs.workers import WorkerInfo, why_waiting
 from framequeue.store.records import Record
 
 NO_OUTCOME = b'{"result":null,"media":[]}'
@@ -19,13 +19,7 @@ def _why_waiting(record: Record, workers: list[WorkerInfo]) -> str:
     model = record["model"].decode()
     if "setback" in record:
         return f"it will be tried again after a fault: {orjson.loads(record['setback'])['message']}"
-    workers = [worker for worker in workers if worker.model == model]
-    if not workers:
-        return f"no worker is running {model}; `framequeue serve` or `framequeue worker --model {model}` starts one"
-    best = min(workers, key=lambda worker: ("ready", "loading", "failed").index(worker.state))
-    if best.state == "ready":
-        return f"it is in the queue of {model}"
-    return f"{model} is loading: {best.detail}" if best.state == "loading" else f"its worker failed: {best.detail}"
+    return why_waiting(model, workers) or f"it is in the queue of {model}"
 
 
 def summary(id: str, record: Record, workers: list[WorkerInfo]) -> dict[str, Any]:

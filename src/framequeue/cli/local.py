@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from framequeue.catalog import load_catalog
-from framequeue.client import Client
-from framequeue.jobs.errors import SetupError
+from framequeue.cli.output import note
+from framequeue.client import Client, Location
+from framequeue.jobs.errors import JobError, SetupError
 from framequeue.jobs.workers import ModelInfo
 from framequeue.processes import python_command
 from framequeue.settings import Settings
@@ -30,12 +31,19 @@ class Notice(BaseModel):
     pid: int
     on_demand: bool
     setup: str
+    owner_token: str = ""
+
+    @property
+    def location(self) -> Location:
+        return Location(self.url, self.owner_token)
 
 
 def setup_digest(settings: Settings) -> str:
-    """Changes with the settings, the catalog, and the plug-ins beside the catalog."""
+    """Changes with the settings, S3's credentials, the catalog, and the plug-ins beside the catalog."""
     code = sorted(settings.catalog.parent.glob("*.py")) if settings.catalog else []
-    setup = (settings, load_catalog(settings.catalog), [file.stat().st_mtime_ns for file in code])
+    hidden = [x.get_secret_value() for x in (settings.s3_secret_key, settings.input_s3_secret_key) if x]
+    hidden += sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("AWS_"))
+    setup = (settings, hidden, load_catalog(settings.catalog), [file.stat().st_mtime_ns for file in code])
     return hashlib.sha256(repr(setup).encode()).hexdigest()
 
 
@@ -58,7 +66,8 @@ def running(data: Path) -> Notice | None:
 
 
 def publish(data: Path, notice: Notice) -> None:
-    (partial := data / "serve.partial").write_text(notice.model_dump_json())
+    (partial := data / "serve.partial").touch(mode=0o600)  # Whoever can read its token is the owner.
+    partial.write_text(notice.model_dump_json())
     partial.rename(data / "serve.json")
 
 
@@ -91,11 +100,11 @@ def hold(data: Path, *, on_demand: bool) -> Iterator[None]:
             withdraw(data)
 
 
-def _find_or_start(settings: Settings) -> str:
+def _find_or_start(settings: Settings) -> Location:
     data = settings.data
     with _lock(data, "start"):
         if notice := running(data):
-            return notice.url
+            return notice.location
         log = data / "serve.log"
         command = python_command("framequeue", "serve", "--on-demand", "--port", "0", "--data", str(data))
         key = {"FRAMEQUEUE_KEY": settings.key.get_secret_value()} if settings.key else {}
@@ -113,17 +122,28 @@ def _find_or_start(settings: Settings) -> str:
                 cause = "".join(log.read_text(errors="replace").splitlines()[-1:]).removeprefix("framequeue: ")
                 raise SetupError(f"cannot start a local service: {cause}")
             time.sleep(0.02)
-        return notice.url
+        return notice.location
+
+
+def _runs_a_batch(notice: Notice, key: str | None) -> bool:
+    """A command from another shell must not take away the credentials that a batch is using."""
+    with suppress(JobError, SetupError):
+        batches = Client(lambda: notice.location, key, local=True).batches()
+        return any(batch.status == "running" and not batch.waiting for batch in batches)
+    return False
 
 
 def connect(settings: Settings) -> Client:
     key = settings.key.get_secret_value() if settings.key else None
     if given := settings.url:
         url = given if "://" in given else f"http://{given}"
-        return Client(lambda: url, key, local=urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"))
+        return Client(lambda: Location(url), key, local=urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"))
     notice = running(settings.data)
     if notice and notice.on_demand and notice.setup != setup_digest(settings):
-        _dismiss(settings.data, notice)  # Nobody chose to start it, so it must not outlast an edit.
+        if _runs_a_batch(notice, key):
+            note("the local service keeps the settings and catalog that it started with while it runs a batch")
+        else:
+            _dismiss(settings.data, notice)  # Nobody chose to start it, so it must not outlast an edit.
     return Client(lambda: _find_or_start(settings), key, local=True)
 
 

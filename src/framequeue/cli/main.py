@@ -8,6 +8,8 @@ import typer
 from typer import Argument, Option
 
 if TYPE_CHECKING:
+    from framequeue.client import Client
+    from framequeue.jobs.batch import Action, Batch
     from framequeue.settings import Settings
 
 app = typer.Typer(
@@ -25,8 +27,11 @@ Json = Annotated[bool, Option("--json", help="Print a line of JSON for each item
 Host = Annotated[str, Option(help="Any address but loopback needs FRAMEQUEUE_KEY.")]
 Port = Annotated[int, Option(min=0, max=65535)]
 Allow = Annotated[
-    list[Path] | None, Option(exists=True, file_okay=False, help="A folder that file: inputs may be read from.")
+    list[Path] | None, Option(exists=True, file_okay=False, help="A folder that callers may name as a file: address.")
 ]
+ModelName = Annotated[str | None, Option(help="By default, the catalog's model for the task.")]
+Param = Annotated[list[str] | None, Option(help="NAME=VALUE, where VALUE is JSON or plain text.")]
+Wait = Annotated[bool, Option(help="Show its progress until it ends. The batch goes on either way.")]
 
 
 def _settings(**options: Any) -> "Settings":
@@ -40,6 +45,12 @@ def _settings(**options: Any) -> "Settings":
     except ValidationError as error:
         faults = (f"FRAMEQUEUE_{str(fault['loc'][0]).upper()}: {fault['msg']}" for fault in error.errors())
         raise SetupError("; ".join(faults)) from None
+
+
+def _client(url: str | None, key: str | None, data: Path | None) -> "Client":
+    from framequeue.cli.local import connect
+
+    return connect(_settings(url=url, key=key, data=data))
 
 
 @app.command()
@@ -85,12 +96,20 @@ def worker(
 
 
 @app.command()
+def dispatcher(data: Data = None, allow: Allow = None) -> None:
+    """Run batches, on FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
+    from framequeue.cli.roles import run_dispatcher
+
+    run_dispatcher(_settings(data=data, allow=allow))
+
+
+@app.command()
 def submit(
     task: Annotated[str, Argument(help="Such as embed or classify.")],
     files: Annotated[list[str] | None, Argument(help="Files, folders, or s3 and http(s) addresses.")] = None,
     text: Annotated[list[str] | None, Option(help="A text input.")] = None,
-    model: Annotated[str | None, Option(help="By default, the catalog's model for the task.")] = None,
-    param: Annotated[list[str] | None, Option(help="NAME=VALUE, where VALUE is JSON or plain text.")] = None,
+    model: ModelName = None,
+    param: Param = None,
     priority: Literal["live", "bulk"] = "live",
     ttl: Annotated[float | None, Option(help="The longest wait in the queue, in seconds.")] = None,
     wait: Annotated[bool, Option(help="Wait for the results, or only print the jobs' ids.")] = True,
@@ -100,31 +119,165 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Submit a job for each input, and print the results."""
-    from framequeue.cli.local import connect
     from framequeue.cli.submit import gather_sources, parse_params, submit_all
 
     sources = gather_sources(files or [], text or [])
     fields = {"task": task, "model": model, "params": parse_params(param or []), "priority": priority, "ttl": ttl}
-    if not submit_all(connect(_settings(url=url, key=key, data=data)), sources, fields, wait=wait, as_json=as_json):
+    if not submit_all(_client(url, key, data), sources, fields, wait=wait, as_json=as_json):
         raise typer.Exit(1)
 
 
 @app.command()
-def status(id: str, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
-    """Show a job."""
-    from framequeue.cli.local import connect
-    from framequeue.cli.output import print_job
+def batch(
+    source: Annotated[str, Argument(help="s3://BUCKET/PREFIX, a folder, or a list of addresses.")],
+    task: Annotated[str, Option(help="Such as embed, classify or caption.")],
+    out: Annotated[str, Option(help="s3://BUCKET/PREFIX or a folder.")],
+    model: ModelName = None,
+    param: Param = None,
+    format: Literal["parquet", "jsonl"] = "parquet",
+    include: Annotated[list[str] | None, Option(help="Take only what matches, such as '*.mp4'.")] = None,
+    exclude: Annotated[list[str] | None, Option(help="Pass over what matches, such as 'drafts'.")] = None,
+    column: Annotated[str | None, Option(help="A list's column of addresses, by name or number.")] = None,
+    finish_by: Annotated[str | None, Option(help="Such as 07:00, in your time zone, or 8h.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="First delete the results that are in the output.")] = False,
+    prune: Annotated[bool, Option("--prune", help="Drop the rows of inputs that have gone from the source.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count the inputs, and time a sample.")] = False,
+    wait: Wait = True,
+    url: Url = None,
+    key: Key = None,
+    data: Data = None,
+    as_json: Json = False,
+) -> None:
+    """Run a task over every picture and video of a source. Run it again for what is new, changed or failed."""
+    from datetime import UTC, datetime
 
-    print_job(id, connect(_settings(url=url, key=key, data=data)).job(id), as_json=as_json)
+    from framequeue.cli.batch import address, start
+    from framequeue.cli.deadlines import parse_deadline
+    from framequeue.cli.submit import parse_params
+    from framequeue.jobs.batch import BatchRequest
+
+    request = BatchRequest(
+        source=address(source),
+        task=task,
+        out=address(out),
+        model=model,
+        params=parse_params(param or []),
+        format=format,
+        include=include or [],
+        exclude=exclude or [],
+        column=column,
+        finish_by=parse_deadline(finish_by, datetime.now(UTC)) if finish_by else None,
+        overwrite=overwrite,
+        prune=prune,
+        dry_run=dry_run,
+    )
+    client = _client(url, key, data)
+    started = start(client, request, source)
+    if wait or as_json:
+        _show_batch(client, started, wait=wait, as_json=as_json)
+    else:
+        print(started.id)
+
+
+def _show_batch(client: "Client", batch: "Batch", *, wait: bool, as_json: bool) -> None:
+    from framequeue.cli.batch import follow, print_batch
+    from framequeue.cli.output import note
+
+    try:
+        batch = follow(client, batch) if wait else batch
+    except KeyboardInterrupt:
+        note(f"the batch goes on: `framequeue status {batch.id} --watch` follows it, and `cancel` stops it")
+        raise
+    print_batch(batch, as_json=as_json)
+    if wait and (batch.status != "succeeded" or batch.counts.failed):
+        raise typer.Exit(1)
+
+
+def _steer(client: "Client", id: str, action: "Action", *, wait: bool = False, as_json: bool) -> None:
+    _show_batch(client, client.steer(id, action), wait=wait, as_json=as_json)
+
+
+@app.command()
+def batches(url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
+    """List the newest batches."""
+    from framequeue.cli.batch import print_batches
+
+    print_batches(_client(url, key, data).batches(), as_json=as_json)
+
+
+@app.command()
+def status(
+    id: str,
+    watch: Annotated[bool, Option("--watch", help="Show a batch's progress until it ends.")] = False,
+    url: Url = None,
+    key: Key = None,
+    data: Data = None,
+    as_json: Json = False,
+) -> None:
+    """Show a job or a batch."""
+    from framequeue.cli.output import print_job
+    from framequeue.jobs.batch import BATCH_PREFIX
+
+    client = _client(url, key, data)
+    if id.startswith(BATCH_PREFIX):
+        _show_batch(client, client.batch(id), wait=watch, as_json=as_json)
+    else:
+        print_job(id, client.job(id), as_json=as_json)
 
 
 @app.command()
 def cancel(id: str, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
-    """Cancel a job. One that has already ended stays as it is."""
-    from framequeue.cli.local import connect
+    """Cancel a job or a batch. One that has already ended stays as it is."""
     from framequeue.cli.output import print_job
+    from framequeue.jobs.batch import BATCH_PREFIX
 
-    print_job(id, connect(_settings(url=url, key=key, data=data)).cancel(id), as_json=as_json)
+    if id.startswith(BATCH_PREFIX):
+        _steer(_client(url, key, data), id, "cancel", as_json=as_json)
+    else:
+        print_job(id, _client(url, key, data).cancel(id), as_json=as_json)
+
+
+@app.command()
+def pause(id: str, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
+    """Pause a batch."""
+    _steer(_client(url, key, data), id, "pause", as_json=as_json)
+
+
+@app.command()
+def resume(
+    id: str, wait: Wait = True, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False
+) -> None:
+    """Let a paused batch go on."""
+    _steer(_client(url, key, data), id, "resume", wait=wait, as_json=as_json)
+
+
+@app.command()
+def retry(
+    id: str, wait: Wait = True, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False
+) -> None:
+    """Run a batch that has ended again, for its failures and whatever else has no rows."""
+    _steer(_client(url, key, data), id, "retry", wait=wait, as_json=as_json)
+
+
+@app.command()
+def search(
+    out: Annotated[str, Argument(help="The output of an embed batch.")],
+    text: Annotated[str | None, Argument(help="What to look for.")] = None,
+    image: Annotated[str | None, Option(help="A picture to look for instead: a file or an address.")] = None,
+    limit: Annotated[int, Option(min=1, max=1000)] = 10,
+    url: Url = None,
+    key: Key = None,
+    data: Data = None,
+    as_json: Json = False,
+) -> None:
+    """Find the best matches in a batch's embeddings, with the moment in each video."""
+    from framequeue.cli.batch import address, print_matches, query_input
+    from framequeue.jobs.batch import SearchRequest
+
+    if (text is None) == (image is None):
+        raise typer.BadParameter("give either a text or --image")
+    request = SearchRequest(out=address(out), query=query_input(text, image), limit=limit)
+    print_matches(_client(url, key, data).search(request), as_json=as_json)
 
 
 @app.command()

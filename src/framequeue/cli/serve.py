@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import secrets
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -38,10 +39,11 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
         # With no key, every caller is a program of this machine and can reach its loopback anyway.
         networks = settings.allow_networks + ([] if settings.key else LOOPBACK)
         settings = settings.model_copy(update={"redis_url": valkey.url, "allow_networks": networks})
-        service = Service(settings, models)
+        service = Service(settings, models, owner_token=secrets.token_hex(16))
         records = service.queue.records
         for worker in records.overview().workers:  # Left by a `serve` that was killed.
             records.announce(worker, leaving=True)
+        service.queue.batches.orphan_all()
         supervisor = Supervisor(settings, records, [model.name for model in service.router.models()], models)
         started.callback(supervisor.stop)
 
@@ -50,7 +52,10 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
         with ThreadPoolExecutor(1) as thread:
             tending = thread.submit(_tend, server, service, valkey, supervisor, idle_limit)
             url = address(listener)
-            local.publish(settings.data, local.Notice(url=url, pid=os.getpid(), on_demand=on_demand, setup=setup))
+            notice = local.Notice(
+                url=url, pid=os.getpid(), on_demand=on_demand, setup=setup, owner_token=service.owner_token
+            )
+            local.publish(settings.data, notice)
             log.info("listening on %s, with jobs kept in %s", url, settings.data)
             try:
                 server.run([listener])
@@ -70,7 +75,7 @@ def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervis
                 overview = service.queue.records.overview()
                 supervisor.tend(overview)
                 backlog = any(overview.backlogs.get(model) for model in supervisor.catalog)
-                if backlog or overview.in_progress or activity.open_requests:
+                if backlog or overview.in_progress or overview.batches or activity.open_requests:
                     activity.last_seen = time.monotonic()
                 elif idle_limit and time.monotonic() - activity.last_seen > idle_limit:
                     return

@@ -1,7 +1,6 @@
 """`framequeue submit`"""
 
 import json
-import mimetypes
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +10,13 @@ from framequeue.cli.output import note, print_job, printable
 from framequeue.client import Client
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.jobs.job import UNFINISHED, Job
+from framequeue.jobs.names import why_passed_over
 from framequeue.jobs.request import Input
 
 Source = tuple[str, Path | Input]
 
 # Refusals that concern one input. Any other would be the same for them all.
 INPUT_FAULTS = ("too_large", "invalid_input", "input_refused", "input_not_found")
-SIDECARS = (".xmp", ".aae", ".db", ".ini", ".thm", ".lrv", ".md", ".srt")
 
 
 def parse_params(pairs: list[str]) -> dict[str, Any]:
@@ -37,10 +36,7 @@ def parse_params(pairs: list[str]) -> dict[str, Any]:
 def _media_in(folder: Path) -> Iterator[Path]:
     """Passes over hidden files and those whose names say that they are something else."""
     for path in sorted(folder.rglob("*")):
-        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        media_type = mimetypes.guess_type(f"file{path.suffix}")[0] or ""
-        other = re.match(r"text/(plain|csv|html)|audio/(?!3gpp)|application/(json|pdf|xml|zip)", media_type)
-        if path.is_file() and not (hidden or other or path.suffix.lower() in SIDECARS):
+        if path.is_file() and not why_passed_over(path.relative_to(folder).as_posix()):
             yield path
 
 

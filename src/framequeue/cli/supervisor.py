@@ -1,4 +1,4 @@
-"""The workers of `framequeue serve`: one for each model that is named or has had a job."""
+"""The roles of `framequeue serve`: a worker for each model that is named or has had a job, and a dispatcher."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from framequeue.store.records import Outcome, Overview, Records, failure
 log = logging.getLogger(__name__)
 
 STOP_PATIENCE_SECONDS = 15
-RESTART_SECONDS = 2
+RESTART_SECONDS = 2.0
 REFUSED_AT_ONCE = 1000
 
 
@@ -26,6 +26,8 @@ class Supervisor:
         self._wanted = set(named)
         self._workers: dict[str, Process] = {}
         self._not_before: dict[str, float] = {}
+        self._dispatcher: Process | None = None
+        self._dispatcher_started = -RESTART_SECONDS
 
     def tend(self, overview: Overview) -> None:
         self._wanted.update(model for model in self.catalog if overview.backlogs.get(model))
@@ -33,18 +35,23 @@ class Supervisor:
             worker = self._workers.get(model)
             if worker is None:
                 if time.monotonic() >= self._not_before.get(model, 0):
-                    self._workers[model] = self._start(model)
+                    self._workers[model] = self._start("worker", f"--model={model}")
             elif worker.exit_code is not None:
                 self._ended(model, self._workers.pop(model).stop())
+        if self._dispatcher and self._dispatcher.exit_code is not None:
+            log.warning("the dispatcher ended with code %d", self._dispatcher.stop())
+            self._dispatcher = None
+        if overview.batches and not self._dispatcher and time.monotonic() > self._dispatcher_started + RESTART_SECONDS:
+            self._dispatcher, self._dispatcher_started = self._start("dispatcher"), time.monotonic()
 
-    def _start(self, model: str) -> Process:
+    def _start(self, *role: str) -> Process:
         settings = self._settings
         folders = [f"--allow={folder}" for folder in settings.allow]
         variables = {
             "FRAMEQUEUE_REDIS_URL": settings.redis_url,
             "FRAMEQUEUE_ALLOW_NETWORKS": ",".join(map(str, settings.allow_networks)),
         }
-        command = python_command("framequeue", "worker", f"--model={model}", f"--data={settings.data}", *folders)
+        command = python_command("framequeue", *role, f"--data={settings.data}", *folders)
         return Process(command, env=os.environ | variables)
 
     def _ended(self, model: str, code: int) -> None:
@@ -66,7 +73,8 @@ class Supervisor:
             self._records.commit([Outcome(claim, "failed", cause) for claim in claims])
 
     def stop(self) -> None:
-        for worker in self._workers.values():
-            worker.ask_to_stop()
-        for worker in self._workers.values():
-            worker.stop(STOP_PATIENCE_SECONDS)
+        processes = [*self._workers.values(), *filter(None, [self._dispatcher])]
+        for process in processes:
+            process.ask_to_stop()
+        for process in processes:
+            process.stop(STOP_PATIENCE_SECONDS)

@@ -26,3 +26,14 @@ class ModelInfo(BaseModel):
     precision: str
     queued: int = 0
     workers: list[WorkerInfo] = []
+
+
+def why_waiting(model: str, workers: list[WorkerInfo]) -> str | None:
+    """None if one of the model's workers is ready."""
+    workers = [worker for worker in workers if worker.model == model]
+    if not workers:
+        return f"no worker is running {model}; `framequeue serve` or `framequeue worker --model {model}` starts one"
+    best = min(workers, key=lambda worker: ("ready", "loading", "failed").index(worker.state))
+    if best.state == "ready":
+        return None
+    return f"{model} is loading: {best.detail}" if best.state == "loading" else f"its worker failed: {best.detail}"

@@ -3,7 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import BinaryIO
 
-from framequeue.jobs.errors import JobError
+from framequeue.jobs.errors import JobError, PassingError
+
+
+class Changed(PassingError):
+    """A file is no longer the version that a read began on, or that a write was meant to replace."""
+
+    @classmethod
+    def of(cls, what: object) -> "Changed":
+        return cls("input_changed", f"{what} was changed by someone else meanwhile")
 
 
 class Writer(ABC):

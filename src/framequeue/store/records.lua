@@ -2,7 +2,8 @@
 --
 --   fq:job:ID                  hash    the record; `v` is its format
 --   fq:jobs                    zset    every id, at score 0: ids sort by age
---   fq:pending:MODEL:PRIORITY  zset    queued and ready, by time of submission
+--   fq:pending:MODEL:LANE      zset    queued and ready, by time of submission. A lane is live, bulk or a batch's id
+--   fq:lanes:MODEL             zset    the lanes that take turns after live, by the cost that each has been served
 --   fq:delayed                 zset    queued and backing off, by when they are due
 --   fq:deadlines               zset    queued with a TTL, by when they expire
 --   fq:leases                  zset    running, by when the lease ends
@@ -13,6 +14,7 @@
 --   framequeue.MODEL           list    Celery's queue, only read here
 --   fq:finished                channel ids of jobs that have just ended or been deleted
 --
+-- batches.lua and dispatch.lua follow this file, in one script.
 -- Times are microseconds on Redis's clock, so that workers' clocks do not matter.
 
 local FORMAT = 1
@@ -35,14 +37,38 @@ end
 local function more() return cursor < #ARGV end
 
 local function job(id) return 'fq:job:' .. id end
-local function pending(model, priority) return 'fq:pending:' .. model .. ':' .. priority end
+local function pending(model, lane) return 'fq:pending:' .. model .. ':' .. lane end
+local function lanes(model) return 'fq:lanes:' .. model end
+local function ended_items(batch) return 'fq:batch:' .. batch .. ':ended' end
 local function fields(id, ...) return unpack(call('HMGET', job(id), ...)) end
 local function due(key) return call('ZRANGEBYSCORE', key, '-inf', now, 'LIMIT', 0, SWEEP_LIMIT) end
 local function failure(code, message) return cjson.encode({code = code, message = message}) end
 local function backlog(model)
-  return call('ZCARD', pending(model, 'live')) + call('ZCARD', pending(model, 'bulk'))
+  local count = call('ZCARD', pending(model, 'live')) + call('ZCARD', pending(model, 'bulk'))
+  for _, lane in ipairs(call('ZRANGE', lanes(model), 0, -1)) do
+    if lane ~= 'bulk' then count = count + call('ZCARD', pending(model, lane)) end
+  end
+  return count
 end
 local function needs_waking(model) return backlog(model) > 0 and call('LLEN', 'framequeue.' .. model) == 0 end
+
+-- A newcomer starts level with the lane that has been served least.
+local function open_lane(model, lane)
+  call('ZADD', lanes(model), 'NX', call('ZRANGE', lanes(model), 0, 0, 'WITHSCORES')[2] or 0, lane)
+end
+
+-- Gives the first job of the least served lane that has any, that lane, and what it has been served.
+local function next_in_turn(model)
+  local served = call('ZRANGE', lanes(model), 0, -1, 'WITHSCORES')
+  for i = 1, #served, 2 do
+    local id = call('ZRANGE', pending(model, served[i]), 0, 0)[1]
+    if id then
+      -- A lane with nothing to do saves up no turns.
+      for idle = 1, i - 2, 2 do call('ZADD', lanes(model), served[i + 1], served[idle]) end
+      return id, served[i], tonumber(served[i + 1])
+    end
+  end
+end
 
 local function holds(id, token)
   local status, holder = fields(id, 'status', 'token')
@@ -50,15 +76,16 @@ local function holds(id, token)
 end
 
 local function unindex(id)
-  local model, priority = fields(id, 'model', 'priority')
-  call('ZREM', pending(model, priority), id)
+  local model, priority, batch = fields(id, 'model', 'priority', 'batch')
+  call('ZREM', pending(model, batch or priority), id)
   for _, index in ipairs({'fq:delayed', 'fq:deadlines', 'fq:leases'}) do call('ZREM', index, id) end
 end
 
 local function finish(id, status, ...)
   unindex(id)
   call('HSET', job(id), 'status', status, 'finished', now, ...)
-  ended[#ended + 1] = id
+  local batch = fields(id, 'batch')
+  if batch then call('RPUSH', ended_items(batch), id) else ended[#ended + 1] = id end
 end
 
 local function expire(id)
@@ -67,11 +94,11 @@ end
 
 -- A job that comes back keeps its place in the queue.
 local function enqueue(id, delay)
-  local model, priority, created, deadline = fields(id, 'model', 'priority', 'created', 'deadline')
+  local model, priority, batch, created, deadline = fields(id, 'model', 'priority', 'batch', 'created', 'deadline')
   if delay then
     call('ZADD', 'fq:delayed', now + delay, id)
   else
-    call('ZADD', pending(model, priority), created, id)
+    call('ZADD', pending(model, batch or priority), created, id)
   end
   if deadline then call('ZADD', 'fq:deadlines', deadline, id) end
 end
@@ -165,14 +192,16 @@ end
 -- Gives the jobs, the room that the next one needs (0 if there is none), and whether to wake another worker.
 function operations.claim()
   local model, token, lease, room, window = take(), take(), take(), tonumber(take()), tonumber(take())
-  local live, bulk = pending(model, 'live'), pending(model, 'bulk')
+  local live = pending(model, 'live')
+  open_lane(model, 'bulk')
   local overtaken = tonumber(call('HGET', 'fq:overtaken', model) or 0)
   local overtaken_before, jobs, needed = overtaken, {}, 0
   while true do
-    local next_live, next_bulk = call('ZRANGE', live, 0, 0)[1], call('ZRANGE', bulk, 0, 0)[1]
+    local next_live, next_bulk, lane = call('ZRANGE', live, 0, 0)[1], next_in_turn(model)
     local id = (overtaken >= LIVE_PER_BULK and next_bulk) or next_live or next_bulk
     if not id then break end
     local cost, alone, deadline, task, spec = fields(id, 'cost', 'alone', 'deadline', 'task', 'spec')
+    local whole_cost = cost
     cost = alone and window or math.min(cost, math.ceil(window / 2))
     if deadline and tonumber(deadline) <= now then
       expire(id)
@@ -181,8 +210,13 @@ function operations.claim()
       break
     else
       room = room - cost
-      if id == next_bulk then overtaken = 0 elseif next_bulk then overtaken = overtaken + cost end
-      call('ZREM', id == next_bulk and bulk or live, id)
+      if id == next_bulk then
+        overtaken = 0
+        call('ZINCRBY', lanes(model), whole_cost, lane)
+      elseif next_bulk then
+        overtaken = overtaken + cost
+      end
+      call('ZREM', id == next_bulk and pending(model, lane) or live, id)
       if deadline then call('ZREM', 'fq:deadlines', id) end
       call('ZADD', 'fq:leases', now + lease, id)
       call('HSET', job(id), 'status', 'running', 'token', token, 'started', now)
@@ -278,16 +312,13 @@ function operations.announce()
   call('ZADD', 'fq:heartbeats', now + lasts, worker)
 end
 
--- Gives how many jobs are running or backing off, each model's backlog, and the living workers.
+-- Gives how many jobs are running or backing off, each model's backlog, the living workers,
+-- and how many batches need a dispatcher.
 function operations.overview()
   local backlogs, workers = {}, {}
   for _, model in ipairs(call('SMEMBERS', 'fq:models')) do backlogs[#backlogs + 1] = {model, backlog(model)} end
   for _, worker in ipairs(call('ZRANGEBYSCORE', 'fq:heartbeats', now + 1, '+inf')) do
     workers[#workers + 1] = call('HGET', 'fq:workers', worker)
   end
-  return {call('ZCARD', 'fq:leases') + call('ZCARD', 'fq:delayed'), backlogs, workers}
+  return {call('ZCARD', 'fq:leases') + call('ZCARD', 'fq:delayed'), backlogs, workers, call('ZCARD', 'fq:batches:leases')}
 end
-
-local reply = operations[ARGV[1]]()
-if #ended > 0 then call('PUBLISH', 'fq:finished', table.concat(ended, ' ')) end
-return reply

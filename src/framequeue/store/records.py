@@ -16,6 +16,7 @@ from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
 
 SOCKET_TIMEOUT = 5
+SCRIPT = ("records.lua", "batches.lua", "dispatch.lua")
 
 Record = dict[str, bytes]
 Ending = Literal["succeeded", "stored", "failed", "retry", "suspected", "crashed_decoder", "crashed_model", "released"]
@@ -67,13 +68,14 @@ class Overview(NamedTuple):
     in_progress: int  # Running, or backing off.
     backlogs: dict[str, int]
     workers: list[WorkerInfo]
+    batches: int  # That need a dispatcher.
 
 
 def microseconds(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def _record(reply: list[bytes]) -> Record | None:
+def as_record(reply: list[bytes]) -> Record | None:
     return {name.decode(): value for name, value in zip(reply[::2], reply[1::2], strict=True)} or None
 
 
@@ -90,33 +92,35 @@ class Records:
             # One more try covers a connection gone stale; an outage is for the caller to handle.
             retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
         )
-        self._script = self._redis.register_script(Path(__file__).with_suffix(".lua").read_bytes())
+        script = b"\n".join(Path(__file__).with_name(name).read_bytes() for name in SCRIPT)
+        self._script = self._redis.register_script(script)
         self._lease = microseconds(settings.lease_seconds)
         self._backoff = microseconds(settings.retry_seconds)
 
-    def _run(self, *arguments: Any) -> Any:
+    def run(self, *arguments: Any) -> Any:
+        """One operation of the script."""
         return self._script(args=arguments)
 
     def submit(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[str]]:
         """The id that stands for each job ("" for a clash of idempotency keys), and the models to wake."""
-        ids, asleep = self._run("submit", *(value for job in jobs for value in job))
+        ids, asleep = self.run("submit", *(value for job in jobs for value in job))
         return _names(ids), _names(asleep)
 
     def claim(self, model: str, room: int, window: int) -> Claimed:
         token = secrets.token_hex(8)
-        jobs, needed, wake = self._run("claim", model, token, self._lease, room, window)
+        jobs, needed, wake = self.run("claim", model, token, self._lease, room, window)
         claims = [Claim(id.decode(), token, cost, task.decode(), spec) for id, cost, task, spec in jobs]
         return Claimed(claims, needed, bool(wake))
 
     def renew(self, claims: Sequence[Claim]) -> list[Claim]:
         """Extends the leases, and gives the claims that no longer hold."""
-        lost = self._run("renew", self._lease, *(value for x in claims for value in (x.id, x.token)))
+        lost = self.run("renew", self._lease, *(value for x in claims for value in (x.id, x.token)))
         return [claims[position] for position in lost]
 
     def commit(self, outcomes: Sequence[Outcome]) -> list[str]:
         """Ends the attempts whose claims still hold. Gives the stored results that no job points to."""
         rows = ((x.claim.id, x.claim.token, x.ending, x.body, orjson.dumps(x.timings)) for x in outcomes)
-        pointers = self._run("commit", self._backoff, *(value for row in rows for value in row))
+        pointers = self.run("commit", self._backoff, *(value for row in rows for value in row))
         pairs = zip(outcomes, pointers, strict=True)
         return [x.body.decode() for x, pointer in pairs if x.ending == "stored" and pointer != x.body]
 
@@ -124,26 +128,26 @@ class Records:
         return {name.decode(): value for name, value in self._redis.hgetall(f"fq:job:{id}").items()} or None
 
     def cancel(self, id: str) -> Record | None:
-        return _record(self._run("cancel", id))
+        return as_record(self.run("cancel", id))
 
     def delete(self, id: str) -> None:
-        self._run("delete", id)
+        self.run("delete", id)
 
     def page(self, after: str, limit: int, status: str, model: str, task: str) -> tuple[dict[str, Record], str]:
         """Newest first, and where to go on from. "" matches anything. A page may be short and not the last."""
-        cursor, ids = self._run("list", after, limit, status, model, task)
+        cursor, ids = self.run("list", after, limit, status, model, task)
         return {id: record for id in _names(ids) if (record := self.get(id))}, cursor.decode()
 
     def sweep(self, *, reap: bool) -> list[str]:
-        return _names(self._run("sweep", int(reap)))
+        return _names(self.run("sweep", int(reap)))
 
     def announce(self, worker: WorkerInfo, *, leaving: bool = False) -> None:
-        self._run("announce", worker.id, worker.model_dump_json(), 0 if leaving else self._lease)
+        self.run("announce", worker.id, worker.model_dump_json(), 0 if leaving else self._lease)
 
     def overview(self) -> Overview:
-        in_progress, backlogs, workers = self._run("overview")
+        in_progress, backlogs, workers, batches = self.run("overview")
         counts = {model.decode(): count for model, count in backlogs}
-        return Overview(in_progress, counts, [WorkerInfo.model_validate_json(info) for info in workers])
+        return Overview(in_progress, counts, [WorkerInfo.model_validate_json(info) for info in workers], batches)
 
     def remember(self, name: str, value: str, seconds: int) -> str:
         """Keeps a value for a while, unless the name already has one. Gives the one that stands."""

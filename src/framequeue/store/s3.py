@@ -4,7 +4,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any, BinaryIO
+from math import inf
+from typing import Any, BinaryIO, cast
 
 import boto3
 from botocore.config import Config
@@ -13,7 +14,8 @@ from pydantic import SecretStr
 
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.settings import Settings
-from framequeue.store.blobs import Blobs, Writer, check_size
+from framequeue.store.blobs import Blobs, Changed, Writer, check_size
+from framequeue.store.ranges import RangedFile
 
 PASSING_CODES = {"RequestTimeout", "SlowDown", "ExpiredToken", "RequestTimeTooSkewed"}
 
@@ -57,7 +59,7 @@ def input_client(settings: Settings) -> Any:
 
 
 @contextmanager
-def _faults(what: str, *, ours: bool) -> Iterator[None]:
+def s3_faults(what: str, *, ours: bool) -> Iterator[None]:
     """A refusal by our own store is never the job's fault, so it counts as passing."""
     try:
         yield
@@ -66,6 +68,8 @@ def _faults(what: str, *, ours: bool) -> Iterator[None]:
         code = error.response.get("Error", {}).get("Code", status)
         if code in ("NoSuchKey", "404") or (status == 404 and not ours):
             raise JobError("input_not_found", f"{what} does not exist ({code})") from error
+        if status == 412 or code == "ConditionalRequestConflict":
+            raise Changed.of(what) from error
         if ours or status >= 500 or status == 429 or code in PASSING_CODES:
             raise PassingError("storage_unavailable", f"S3 answered {code} for {what}") from error
         raise JobError("input_refused", f"S3 answered {code} for {what}") from error
@@ -75,16 +79,35 @@ def _faults(what: str, *, ours: bool) -> Iterator[None]:
         raise PassingError("storage_unavailable", f"S3 failed for {what}: {error}") from error
 
 
-def download(client: Any, bucket: str, key: str, limit: int, *, ours: bool = False) -> BinaryIO:
-    with _faults(f"s3://{bucket}/{key}", ours=ours), ExitStack() as on_error:
+def etag(reply: dict[str, Any]) -> str:
+    return str(reply["ETag"]).strip('"')
+
+
+def open_object(
+    client: Any, bucket: str, key: str, limit: int, *, ours: bool = False, version: str = "", whole_up_to: float = inf
+) -> tuple[BinaryIO, dict[str, Any]]:
+    """A copy of the object or, if it is large, a file that fetches what is read. Also gives S3's reply."""
+    what = f"s3://{bucket}/{key}"
+
+    def fetch(start: int, stop: int) -> bytes:
+        with s3_faults(what, ours=ours):
+            part = client.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", IfMatch=reply["ETag"])
+            with closing(part["Body"]) as body:
+                return bytes(body.read())
+
+    with s3_faults(what, ours=ours), ExitStack() as on_error:
         reply = client.get_object(Bucket=bucket, Key=key)
         with closing(reply["Body"]) as body:
+            if version and etag(reply) != version:
+                raise JobError("input_changed", f"{what} has changed since it was listed")
             check_size(reply["ContentLength"], limit)
+            if reply["ContentLength"] > whole_up_to:
+                return cast(BinaryIO, RangedFile(fetch, reply["ContentLength"])), reply
             file = on_error.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(body, file, 2**20)
         file.seek(0)
         on_error.pop_all()
-        return file
+        return file, reply
 
 
 class S3Writer(Writer):
@@ -94,7 +117,7 @@ class S3Writer(Writer):
         self._parts: list[dict[str, Any]] = []
 
     def write(self, part: bytes | bytearray) -> None:
-        with _faults("an upload", ours=True):
+        with s3_faults("an upload", ours=True):
             if "UploadId" not in self._place:
                 self._place["UploadId"] = self._client.create_multipart_upload(**self._place)["UploadId"]
             number = len(self._parts) + 1
@@ -104,7 +127,7 @@ class S3Writer(Writer):
     def commit(self, rest: bytes | bytearray) -> None:
         if self._parts and rest:
             self.write(rest)
-        with _faults("an upload", ours=True):
+        with s3_faults("an upload", ours=True):
             if self._parts:
                 self._client.complete_multipart_upload(**self._place, MultipartUpload={"Parts": self._parts})
             else:
@@ -134,11 +157,11 @@ class S3Blobs(Blobs):
         return S3Writer(self._client, self._place(key))
 
     def open(self, key: str) -> BinaryIO:
-        return download(self._client, self._bucket, self._prefix + key, self._limit, ours=True)
+        return open_object(self._client, self._bucket, self._prefix + key, self._limit, ours=True)[0]
 
     def exists(self, key: str) -> bool:
         try:
-            with _faults(key, ours=True):
+            with s3_faults(key, ours=True):
                 self._client.head_object(**self._place(key))
         except PassingError:
             raise
@@ -147,9 +170,9 @@ class S3Blobs(Blobs):
         return True
 
     def delete(self, key: str) -> None:
-        with _faults(key, ours=True):
+        with s3_faults(key, ours=True):
             self._client.delete_object(**self._place(key))
 
     def presign_upload(self, key: str, seconds: int) -> str:
-        with _faults(key, ours=True):
+        with s3_faults(key, ours=True):
             return str(self._signer.generate_presigned_url("put_object", self._place(key), ExpiresIn=seconds))

@@ -1,6 +1,9 @@
 """What each kind of input address means."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,19 +17,25 @@ from framequeue.store.blobs import Blobs
 from framequeue.store.folder import FolderBlobs
 from framequeue.store.web import Web
 
-# The address of a file that came with its job. Only the service writes these.
-STORED = "stored://"
+# Only the service writes these three; `Sources.check` refuses them from a caller.
+STORED = "stored://"  # A file that came with its job.
+OWNED = "owned:"  # Before a file address that the data folder's owner gave, which needs no --allow.
+PINNED = "pinned:"  # Then an ETag, a space and an S3 address: that version or none.
 UPLOAD = "upload://"
 
 
-def _bucket_and_key(url: str) -> tuple[str, str]:
+def bucket_and_key(url: str) -> tuple[str, str]:
     """Keys are literal, as in the AWS CLI: `#`, `?`, `+` and `%` are part of the name."""
     bucket, _, key = url[len("s3://") :].partition("/")
     return bucket, key
 
 
-def _path(url: str) -> Path:
+def file_path(url: str) -> Path:
     return Path(unquote(re.sub(r"(?i)^file:(//(localhost)?)?", "", url), errors="surrogateescape"))
+
+
+def file_version(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
 
 
 def scheme(url: str) -> str:
@@ -42,15 +51,27 @@ def open_blobs(settings: Settings) -> Blobs:
     if url and scheme(url) == "s3":
         from framequeue.store.s3 import S3Blobs  # boto3 is slow to import, and a folder does not need it.
 
-        return S3Blobs(*_bucket_and_key(url), settings)
+        return S3Blobs(*bucket_and_key(url), settings)
     if url and scheme(url) == "file":
-        return FolderBlobs(_path(url))
+        return FolderBlobs(file_path(url))
     if url and "://" in url:
         raise SetupError(
             "FRAMEQUEUE_STORAGE_URL is s3://BUCKET/PREFIX or a folder; "
             "the address of an S3 server goes in FRAMEQUEUE_S3_ENDPOINT_URL"
         )
     return FolderBlobs(Path(url).expanduser() if url else settings.data / "blobs")
+
+
+def as_owner(url: str, owner: bool) -> str:
+    return OWNED + url if owner and scheme(url) == "file" else url
+
+
+@contextmanager
+def _path_faults() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        raise JobError("invalid_input", f"the path is not usable: {error}") from error
 
 
 class Sources:
@@ -86,34 +107,67 @@ class Sources:
             case "upload":
                 return self._blobs.open(upload_key(url))
             case "s3":
-                from framequeue.store.s3 import download
-
-                return download(self._buckets, *_bucket_and_key(url), self._settings.max_file_bytes)
-            case "file":
+                return self._open_object(url)
+            case "pinned":
+                version, _, url = url.removeprefix(PINNED).partition(" ")
+                return self._open_object(url, version)
+            case "file" | "owned":
                 try:
                     return self._allowed_file(url).open("rb")
                 except OSError as error:
                     kind = JobError if isinstance(error, PermissionError) else PassingError
-                    raise kind("input_refused", f"cannot read {_path(url)}: {error.strerror}") from error
+                    path = file_path(url.removeprefix(OWNED))
+                    raise kind("input_refused", f"cannot read {path}: {error.strerror}") from error
             case _:
                 return self._web.download(url)
 
-    def _allowed_file(self, url: str) -> Path:
-        given = _path(url)
-        try:
-            if not given.is_absolute():
-                raise JobError("invalid_input", "a file address is file:///ABSOLUTE/PATH")
+    def describe(self, url: str) -> tuple[str, int]:
+        """A checked address's version and size, without its content. A web server need give neither."""
+        match scheme(url):
+            case "s3":
+                from framequeue.store.s3 import etag, s3_faults
+
+                bucket, key = bucket_and_key(url)
+                with s3_faults(url, ours=False):
+                    reply = self.buckets.head_object(Bucket=bucket, Key=key)
+                return etag(reply), reply["ContentLength"]
+            case "file" | "owned":
+                with _path_faults():
+                    status = self._allowed_file(url).stat()
+                return file_version(status), status.st_size
+            case "http" | "https":
+                headers = self._web.headers(url)
+                size = int(headers.get("content-length", 0))
+                dated = f"{size}-{headers['last-modified']}" if "last-modified" in headers else str(size)
+                return headers.get("etag", dated).strip('"'), size
+            case _:
+                return "", 0
+
+    def allowed_path(self, url: str) -> Path:
+        """Of a file or a folder, which need not exist."""
+        given = file_path(url.removeprefix(OWNED))
+        if not given.is_absolute():
+            raise JobError("invalid_input", "a file address is file:///ABSOLUTE/PATH")
+        with _path_faults():
             path = given.resolve()
-            if not any(path.is_relative_to(folder) for folder in self._settings.allow):
-                raise JobError("input_refused", f"{given} is not under a folder named with --allow")
-            if not path.is_file():
-                raise JobError("input_not_found", f"there is no file {given}")
-        except (OSError, ValueError, RuntimeError) as error:
-            raise JobError("invalid_input", f"the path is not usable: {error}") from error
+        if not (url.startswith(OWNED) or any(path.is_relative_to(folder) for folder in self._settings.allow)):
+            raise JobError("input_refused", f"{given} is not under a folder named with --allow")
         return path
 
+    def _allowed_file(self, url: str) -> Path:
+        path = self.allowed_path(url)
+        with _path_faults():
+            if not path.is_file():
+                raise JobError("input_not_found", f"there is no file {file_path(url.removeprefix(OWNED))}")
+        return path
+
+    def _open_object(self, url: str, version: str = "") -> BinaryIO:
+        from framequeue.store.s3 import open_object
+
+        return open_object(self.buckets, *bucket_and_key(url), self._settings.max_file_bytes, version=version)[0]
+
     @cached_property
-    def _buckets(self) -> Any:
+    def buckets(self) -> Any:
         from framequeue.store.s3 import input_client
 
         return input_client(self._settings)

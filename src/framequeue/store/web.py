@@ -4,9 +4,9 @@ import ipaddress
 import socket
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import httpx
 
@@ -19,6 +19,7 @@ TIMEOUT = httpx.Timeout(30, connect=5)
 GRACE_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 20_000
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+T = TypeVar("T")
 
 
 def permitted_addresses(host: str, allowed: Sequence[Network]) -> list[str]:
@@ -37,6 +38,15 @@ def permitted_addresses(host: str, allowed: Sequence[Network]) -> list[str]:
     return addresses
 
 
+def _check_status(response: httpx.Response, host: str) -> None:
+    status = response.status_code
+    if status != 200:
+        message = f"{host} answered {status} {response.reason_phrase}"
+        if status >= 500 or status in (408, 429):
+            raise PassingError("input_unreachable", message)
+        raise JobError("input_not_found" if status in (404, 410) else "input_refused", message)
+
+
 class Web:
     def __init__(self, allowed: Sequence[Network], limit: int) -> None:
         self._allowed = allowed
@@ -46,13 +56,21 @@ class Web:
         self._transport = httpx.HTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
     def download(self, address: str) -> BinaryIO:
+        return self._follow(address, self._save)
+
+    def headers(self, address: str) -> httpx.Headers:
+        """Of a GET whose body is left unread: a signed address is good for that one method."""
+        return self._follow(address, lambda response, host: response.headers)
+
+    def _follow(self, address: str, use: Callable[[httpx.Response, str], T]) -> T:
         """Messages name the host only, since the rest of an address may be a signature."""
         url = httpx.URL(address)
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 with closing(self._get(url)) as response:
                     if not response.has_redirect_location:
-                        return self._save(response, url.host)
+                        _check_status(response, url.host)
+                        return use(response, url.host)
                     url = url.join(response.headers["location"])
         except (httpx.InvalidURL, httpx.DecodingError) as error:
             raise JobError("input_refused", f"{url.host} sent an answer that is not usable: {error}") from error
@@ -86,12 +104,6 @@ class Web:
         return connect(last)
 
     def _save(self, response: httpx.Response, host: str) -> BinaryIO:
-        status = response.status_code
-        if status != 200:
-            message = f"{host} answered {status} {response.reason_phrase}"
-            if status >= 500 or status in (408, 429):
-                raise PassingError("input_unreachable", message)
-            raise JobError("input_not_found" if status in (404, 410) else "input_refused", message)
         began = time.monotonic()
         with ExitStack() as on_error:
             file = on_error.enter_context(tempfile.TemporaryFile())

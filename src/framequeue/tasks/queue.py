@@ -12,6 +12,7 @@ from redis import RedisError
 
 from framequeue.jobs.errors import JobError
 from framequeue.settings import Settings
+from framequeue.store.batches import Batches
 from framequeue.store.records import NewJob, Records
 from framequeue.store.sources import Sources, open_blobs
 from framequeue.tasks.app import DRAIN, celery_app, queue_name
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 class Queue:
     def __init__(self, settings: Settings) -> None:
         self.records = Records(settings)
+        self.batches = Batches(self.records, settings.lease_seconds)
         self.blobs = open_blobs(settings)
         self.sources = Sources(settings, self.blobs)
         self.celery = celery_app(settings)

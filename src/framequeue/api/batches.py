@@ -1,0 +1,89 @@
+"""/v1/batches"""
+
+import asyncio
+import secrets
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header, Query, Response
+from pydantic import BaseModel, Field
+
+from framequeue.api.jobs import IdempotencyKey
+from framequeue.api.service import Served, Service
+from framequeue.jobs.batch import OWNER_HEADER, Action, Batch, BatchRequest
+from framequeue.jobs.errors import JobError
+from framequeue.store.batches import BatchRecord
+from framequeue.tasks.batches import submit_batch
+
+SETTLING_SECONDS, POLL_SECONDS = 30, 0.05
+
+router = APIRouter(prefix="/v1/batches", tags=["batches"])
+
+
+class BatchPage(BaseModel):
+    batches: list[Batch]
+    next: str | None = Field(description="Pass it as `after` for the next page.")
+
+
+async def _is_owner(
+    service: Served, given: Annotated[str, Header(alias=OWNER_HEADER, include_in_schema=False)] = ""
+) -> bool:
+    return bool(service.owner_token) and secrets.compare_digest(given.encode(), service.owner_token.encode())
+
+
+IsOwner = Annotated[bool, Depends(_is_owner)]
+
+
+def _view(record: BatchRecord) -> Batch:
+    batch = record.batch
+    if batch.status == "running" and not record.claimed:
+        batch.waiting = "no dispatcher has it yet; `framequeue serve` or `framequeue dispatcher` runs one"
+    if batch.status == "paused" and batch.finish_by:
+        batch.at_risk = True
+    return batch
+
+
+async def _record(service: Service, id: str) -> BatchRecord:
+    if record := await asyncio.to_thread(service.queue.batches.get, id):
+        return record
+    raise JobError("not_found", f"there is no batch {id!r}")
+
+
+@router.post("", status_code=202)
+async def create_batch(
+    request: BatchRequest, response: Response, service: Served, owner: IsOwner, idempotency_key: IdempotencyKey = None
+) -> Batch:
+    """The same request as that of a paused or interrupted batch gives that batch, running."""
+    id = await asyncio.to_thread(submit_batch, service.queue, service.router, request, idempotency_key, owner=owner)
+    response.headers["Location"] = f"/v1/batches/{id}"
+    return _view(await _record(service, id))
+
+
+@router.get("")
+def list_batches(service: Served, limit: Annotated[int, Query(ge=1, le=200)] = 20, after: str = "") -> BatchPage:
+    """Newest first."""
+    batches = [_view(record) for record in service.queue.batches.page(after, limit + 1)]
+    return BatchPage(batches=batches[:limit], next=batches[limit - 1].id if len(batches) > limit else None)
+
+
+@router.get("/{id}")
+async def get_batch(id: str, service: Served) -> Batch:
+    return _view(await _record(service, id))
+
+
+@router.post("/{id}/{action}")
+async def steer_batch(id: str, action: Action, service: Served) -> Batch:
+    """`retry` runs an ended batch again, for what has no rows. `pause` and `cancel` wait for the output to be saved."""
+    before = (await _record(service, id)).batch
+    if action == "retry" and before.status != "running" and not before.finished_at:
+        raise JobError("wrong_state", f"{id} has not ended; resuming it also tries its failures again")
+    if action == "resume" and before.status not in ("running", "paused"):
+        raise JobError("wrong_state", f"{id} has ended as {before.status}; retry it instead")
+    await asyncio.to_thread(service.queue.batches.steer, id, action)
+    deadline = time.monotonic() + SETTLING_SECONDS
+    while True:
+        record = await _record(service, id)
+        settling = record.active and record.batch.status != "running" and (record.claimed or action == "cancel")
+        if not settling or time.monotonic() > deadline or service.waiters.closing:
+            return _view(record)
+        await asyncio.sleep(POLL_SECONDS)

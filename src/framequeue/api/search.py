@@ -1,0 +1,64 @@
+"""/v1/search"""
+
+import asyncio
+from contextlib import suppress
+
+import orjson
+from fastapi import APIRouter
+from pydantic import BaseModel
+from redis import RedisError
+
+from framequeue.api.batches import IsOwner
+from framequeue.api.service import Served, Service, unfinished
+from framequeue.jobs.batch import BatchRequest, Match, SearchRequest
+from framequeue.jobs.errors import JobError, PassingError
+from framequeue.jobs.request import Input, JobRequest
+from framequeue.models import Params
+from framequeue.store.outputs.manifest import MANIFEST, Recipe, read_manifest
+from framequeue.store.places import open_place
+from framequeue.tasks.batches import find_recipe
+
+QUERY_SECONDS = 600
+# These choose the frames of the batch's videos, and say nothing about the query.
+SAMPLING = Params.model_fields.keys() - {"resample"}
+
+router = APIRouter(tags=["batches"])
+
+
+class Matches(BaseModel):
+    matches: list[Match]
+
+
+@router.post("/v1/search")
+async def search(request: SearchRequest, service: Served, owner: IsOwner) -> Matches:
+    """The inputs in a batch's output that are most like a text or a picture, by the model that made it."""
+    from framequeue.store.outputs.search import nearest  # Arrow would add a third to an idle API's memory.
+
+    place = await asyncio.to_thread(open_place, service.queue.sources, request.out, owner=owner)
+    if (manifest := (await asyncio.to_thread(read_manifest, place))[0]) is None:
+        raise JobError("input_not_found", f"{place.url} is not a batch's output: it has no {MANIFEST}")
+    made = manifest.settings
+    if made.task != "embed":
+        raise JobError("invalid_input", f"{place.url} holds results of {made.task}; search needs those of embed")
+    ours, _ = find_recipe(service.router, BatchRequest(source="", out="", task=made.task, model=made.model))
+    if differences := made.differences(made.model_copy(update=ours.model_dump(include={"weights", "revision"})), {}):
+        raise JobError("output_differs", f"{place.url} was made with {'; '.join(differences)} as the catalog has now")
+    vector = await _embed(service, made, request.query)
+    return Matches(matches=await asyncio.to_thread(nearest, place, manifest, vector, request.limit))
+
+
+async def _embed(service: Service, recipe: Recipe, query: Input) -> list[float]:
+    params = {name: value for name, value in recipe.params.items() if name not in SAMPLING}
+    async with service.intake() as intake:
+        id = await service.submit(JobRequest(task="embed", model=recipe.model, inputs=[query], params=params), intake)
+    try:
+        record = await service.record(id, QUERY_SECONDS)
+        if unfinished(record):
+            raise PassingError("not_ready", f"no worker of {recipe.model} has taken the query")
+        if record["status"] != b"succeeded":
+            raise JobError(**orjson.loads(record.get("error", b'{"code": "canceled", "message": "it was canceled"}')))
+        vector: list[float] = orjson.loads(await service.outcome(record))["result"]["embeddings"][0]
+        return vector
+    finally:
+        with suppress(JobError, RedisError):
+            await asyncio.to_thread(service.queue.delete, id)

@@ -1,0 +1,47 @@
+"""Takes the batches that have no living dispatcher. Any number of these may run."""
+
+import logging
+import threading
+import time
+
+from redis import RedisError
+
+from framequeue.catalog import load_catalog
+from framequeue.dispatcher.keeper import Keeper
+from framequeue.settings import Settings
+from framequeue.tasks.queue import Queue
+from framequeue.tasks.routing import Router
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.1
+STOP_PATIENCE_SECONDS = 5
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._router = Router(load_catalog(settings.catalog))
+        self._queue = Queue(settings)
+        self._stopping = threading.Event()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        """Returns after `stop`, with its batches handed back."""
+        threading.Thread(target=self._queue.sweep_until, args=[self._stopping], daemon=True).start()
+        threads: list[threading.Thread] = []
+        while not self._stopping.wait(POLL_SECONDS):
+            try:
+                while lease := self._queue.batches.claim():
+                    keeper = Keeper(self._settings, self._queue, self._router, lease, self._stopping)
+                    threads = [thread for thread in threads if thread.is_alive()]
+                    threads.append(threading.Thread(target=keeper.run, name=lease.id, daemon=True))
+                    threads[-1].start()
+            except RedisError as error:
+                log.warning("cannot reach Redis: %s", error)
+                self._stopping.wait(self._queue.tick_seconds)
+        deadline = time.monotonic() + STOP_PATIENCE_SECONDS
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))

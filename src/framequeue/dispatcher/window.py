@@ -1,0 +1,94 @@
+"""The inputs of a batch that are with the workers, as jobs."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import orjson
+
+from framequeue.dispatcher.context import Context
+from framequeue.dispatcher.inventory import Input
+from framequeue.jobs.errors import JobError
+from framequeue.models import Params
+from framequeue.store.batches import EndedItem
+from framequeue.store.sources import as_owner, scheme
+from framequeue.tasks.batches import new_item, readable_url
+
+AT_ONCE = 256  # Redis does nothing else meanwhile.
+MAX_READS = 5
+
+
+class Ended(NamedTuple):
+    item: str
+    input: Input
+    outcome: bytes
+    error: JobError | None
+    started: float  # On Redis's clock.
+    finished: float
+
+
+def forget(context: Context, items: list[str]) -> None:
+    for start in range(0, len(items), AT_ONCE):
+        for key in context.lease.forget(items[start : start + AT_ONCE]):
+            with suppress(JobError):
+                context.queue.blobs.delete(key)
+
+
+class Window:
+    def __init__(self, context: Context, params: Params) -> None:
+        self._context = context
+        self._plan = context.record.plan
+        self._params = params
+        self.in_flight: dict[str, Input] = {}
+        self.more_ended = False
+        context.pace.begin_run()
+
+    @property
+    def room(self) -> int:
+        """Zero while there is little, since each feeding costs a sync."""
+        size = self._context.settings.batch_window
+        room = size - len(self.in_flight)
+        return room if room >= size // 8 else 0
+
+    def feed(self, inputs: list[Input]) -> None:
+        lease, request = self._context.lease, self._plan.request
+        for start in range(0, len(inputs), AT_ONCE):
+            items = []
+            for given in inputs[start : start + AT_ONCE]:
+                url = readable_url(given.uri, given.version, self._plan.owner)
+                items.append(new_item(lease.id, url, given.version, request.params, self._params))
+                self.in_flight[items[-1].id] = given
+            if lease.feed(request.task, items):
+                self._context.queue.wake([self._plan.recipe.model])
+
+    def collect(self) -> Iterator[Ended]:
+        """Results are read one by one, since a long video's may be many megabytes."""
+        items = self._context.lease.collect(AT_ONCE)
+        self.more_ended = len(items) == AT_ONCE
+        for item in items:
+            # An unknown one is an earlier dispatcher's, and comes again when it is fed.
+            if (given := self.in_flight.pop(item.id.decode(), None)) and (ended := self._ended(item, given)):
+                yield ended
+
+    def _ended(self, item: EndedItem, given: Input) -> Ended | None:
+        """None if the input has changed, and is being read again."""
+        id, error = item.id.decode(), None
+        finished = int(item.finished or 0) / 1e6
+        self._context.pace.note(finished, orjson.loads(item.timings or b"{}"))
+        if item.status != b"succeeded":
+            error = JobError(**orjson.loads(item.error)) if item.error else JobError("canceled", "its job was canceled")
+        # S3 refuses to give another version than the one asked for; a file has to be looked at again.
+        if scheme(given.uri) == "file" or (error and error.code == "input_changed"):
+            with suppress(JobError):
+                version, _ = self._context.queue.sources.describe(as_owner(given.uri, self._plan.owner))
+                if version != given.version and given.reads < MAX_READS:
+                    forget(self._context, [id])
+                    self.feed([Input(given.uri, version, given.reads + 1)])
+                    return None
+                if version != given.version:
+                    error = JobError("input_changed", f"it changed each of the {MAX_READS} times that it was read")
+        outcome = item.outcome or b""
+        if item.pointer and not error:
+            with self._context.queue.blobs.open(item.pointer.decode()) as file:
+                outcome = file.read()
+        return Ended(id, given, outcome, error, int(item.started or 0) / 1e6 or finished, finished)

@@ -1,0 +1,177 @@
+"""The batch records in Redis. `batches.lua` holds the key layout and every transition."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from framequeue.jobs.batch import Action, Batch, BatchRequest, BatchStatus, Event, Progress
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.job import Failure
+from framequeue.store.outputs.manifest import Recipe
+from framequeue.store.records import Records, as_record, failure, microseconds
+
+FORMAT = 1
+
+
+class Plan(BaseModel):
+    """A checked request, with its addresses in their one spelling."""
+
+    request: BatchRequest
+    recipe: Recipe
+    owner: bool
+
+
+class BatchRecord(NamedTuple):
+    batch: Batch
+    plan: Plan
+    active: bool  # A dispatcher has it, or should.
+    claimed: bool
+    opened: bool  # It has begun on its output.
+    resumed_from: Failure | None
+
+
+class Item(NamedTuple):
+    id: str
+    cost: int
+    spec: bytes
+
+
+class EndedItem(NamedTuple):
+    """The fields of its job's record."""
+
+    id: bytes
+    status: bytes | None
+    outcome: bytes | None
+    pointer: bytes | None
+    error: bytes | None
+    timings: bytes | None
+    started: bytes | None
+    finished: bytes | None
+
+
+class LeaseLost(Exception):
+    """Another dispatcher has the batch, or Redis no longer knows it."""
+
+
+def _moment(stamp: bytes) -> datetime:
+    return datetime.fromtimestamp(int(stamp) / 1e6, UTC)
+
+
+def _failure(text: bytes | None) -> Failure | None:
+    return Failure.model_validate_json(text) if text else None
+
+
+def _busy(other: bytes) -> JobError:
+    advice = "follow it with `framequeue status ID --watch`, or cancel it"
+    return JobError("output_busy", f"the output is busy with {other.decode()}; {advice}")
+
+
+@dataclass
+class Lease:
+    """A dispatcher's right to one batch."""
+
+    id: str
+    token: str
+    records: Records
+    length: int
+    status: BatchStatus = "running"  # As of the last call.
+
+    def _tend(self, duty: str, *arguments: Any) -> Any:
+        reply = self.records.run("tend_batch", self.id, self.token, duty, *arguments)
+        if reply is None:
+            raise LeaseLost
+        if duty != "renew":  # That comes from another thread, and may be older news.
+            self.status = reply[0].decode()
+        return reply[1]
+
+    def renew(self, progress: Progress) -> None:
+        self._tend("renew", self.length, progress.model_dump_json(), int(progress.at_risk))
+
+    def check(self) -> None:
+        self._tend("check")
+
+    def pause(self, cause: JobError) -> None:
+        self._tend("pause", failure(cause))
+
+    def mark_opened(self) -> None:
+        self._tend("opened")
+
+    def feed(self, task: str, items: Sequence[Item]) -> bool:
+        """Whether a worker needs waking."""
+        return bool(self._tend("feed", task, *(value for item in items for value in item)))
+
+    def collect(self, limit: int) -> list[EndedItem]:
+        return [EndedItem(*fields) for fields in self._tend("collect", limit)]
+
+    def forget(self, ids: Sequence[str]) -> list[str]:
+        """Removes items, and gives the keys of their stored results."""
+        return [key.decode() for key in self._tend("forget", *ids)]
+
+    def leftovers(self, limit: int) -> list[str]:
+        return [id.decode() for id in self._tend("leftovers", limit)]
+
+    def settle(self, ending: BatchStatus, error: JobError | None = None) -> None:
+        self._tend("settle", ending, failure(error) if error else "")
+
+
+class Batches:
+    def __init__(self, records: Records, lease_seconds: float) -> None:
+        self._records = records
+        self._lease = microseconds(lease_seconds)
+
+    def create(self, id: str, plan: Plan, digest: str, once: str | None) -> str:
+        """Gives the id of the batch that stands for the request."""
+        out = "" if plan.request.dry_run else plan.request.out
+        arguments = (id, plan.recipe.model, out, plan.model_dump_json(), digest, once or "", self._lease)
+        verdict, found = self._records.run("create_batch", *arguments)
+        if verdict == b"busy":
+            raise _busy(found)
+        if verdict == b"reused":
+            raise JobError("idempotency_key_reused", "this Idempotency-Key was used with a different request")
+        return str(found.decode())
+
+    def get(self, id: str) -> BatchRecord | None:
+        if ":" in id:  # It would name one of a batch's other keys.
+            return None
+        fields, events, active = self._records.run("get_batch", id)
+        if (record := as_record(fields)) is None:
+            return None
+        if int(record["v"]) > FORMAT:
+            raise JobError("newer_format", f"{id} was made by a newer framequeue; upgrade this one")
+        plan = Plan.model_validate_json(record["plan"])
+        happenings = (event.split(b":") for event in events)
+        batch = Batch(
+            **dict(plan.request) | {"model": plan.recipe.model},
+            **dict(Progress.model_validate_json(record.get("progress", b"{}"))),
+            id=id,
+            status=record["status"].decode(),
+            error=_failure(record["error"]),
+            events=[Event(type=f"batch.{name.decode()}", timestamp=_moment(stamp)) for name, stamp in happenings],
+            created_at=_moment(record["created"]),
+            finished_at=_moment(record["finished"]) if "finished" in record else None,
+        )
+        flags = (bool(active), "token" in record, "opened" in record)
+        return BatchRecord(batch, plan, *flags, _failure(record.get("resumed_from")))
+
+    def knows(self, id: str) -> bool:
+        return self.get(id) is not None
+
+    def page(self, after: str, limit: int) -> list[BatchRecord]:
+        """Newest first."""
+        return [record for id in self._records.run("list_batches", after, limit) if (record := self.get(id.decode()))]
+
+    def steer(self, id: str, action: Action) -> None:
+        if other := self._records.run("steer_batch", id, action, self._lease):
+            raise _busy(other)
+
+    def claim(self) -> Lease | None:
+        token = secrets.token_hex(8)
+        id = self._records.run("claim_batch", token, self._lease)
+        return Lease(id.decode(), token, self._records, self._lease) if id else None
+
+    def orphan_all(self) -> None:
+        self._records.run("orphan_batches")

@@ -1,0 +1,107 @@
+"""manifest.json: how an output's rows were made, which files hold them, and what became of the source."""
+
+import secrets
+from datetime import UTC, datetime
+from io import BytesIO
+from typing import Any
+
+import orjson
+from pydantic import BaseModel, Field, JsonValue, ValidationError
+
+from framequeue.jobs.batch import BatchStatus, Format, Tally
+from framequeue.jobs.errors import JobError, explain
+from framequeue.store.places import ABSENT, Place
+
+FORMAT_VERSION = 1
+MANIFEST, ERRORS, REPORT, RESULTS = "manifest.json", "errors.jsonl", "report.html", "results/"
+# Parts are deleted by these names, so a manifest must not be able to name any other file.
+PART_NAME = r"^results/part-[0-9a-f]{8}-\d+\.(parquet|jsonl)$"
+
+
+class Recipe(BaseModel):
+    """Rows that differ in any of this do not belong together."""
+
+    task: str
+    model: str
+    weights: str | None
+    revision: str | None
+    precision: str
+    options: dict[str, Any]
+    params: dict[str, JsonValue]  # With the defaults filled in.
+    format: Format
+
+    def differences(self, wanted: "Recipe", given_params: dict[str, JsonValue]) -> list[str]:
+        """A parameter that this recipe is too old to know counts only if the user has set it."""
+        old, new = (x.model_dump(mode="json", exclude={"params"}) for x in (self, wanted))
+        for name in sorted(self.params.keys() | given_params.keys()):
+            old[f"params.{name}"], new[f"params.{name}"] = self.params.get(name), wanted.params.get(name)
+        return [f"{name} {old[name]!r:.200}, not {new[name]!r:.200}" for name in old if old[name] != new[name]]
+
+
+class Part(BaseModel):
+    name: str = Field(pattern=PART_NAME)
+    rows: int
+    batch: str  # The one that wrote it.
+
+
+class Manifest(Tally):
+    format_version: int = FORMAT_VERSION
+    settings: Recipe
+    source: str
+    batch: str
+    status: BatchStatus = "running"
+    updated_at: datetime | None = None
+    parts: list[Part] = Field(default_factory=list)
+    # Named before it is written, so that a crash leaves no file that the manifest does not know.
+    next_part: str = Field(pattern=PART_NAME)
+
+    @classmethod
+    def new(cls, settings: Recipe, source: str, batch: str) -> "Manifest":
+        first = f"{RESULTS}part-{secrets.token_hex(4)}-000000.{settings.format}"
+        return cls(settings=settings, source=source, batch=batch, next_part=first)
+
+    def add_part(self, rows: int) -> None:
+        self.parts.append(Part(name=self.next_part, rows=rows, batch=self.batch))
+        stem, number = self.next_part.rpartition(".")[0].rsplit("-", 1)
+        self.next_part = f"{stem}-{int(number) + 1:06}.{self.settings.format}"
+
+    def save(self, place: Place, replacing: str) -> str:
+        self.updated_at = datetime.now(UTC)
+        return place.write(MANIFEST, BytesIO(self.model_dump_json(indent=1).encode()), replacing)
+
+
+def read_manifest(place: Place) -> tuple[Manifest | None, str]:
+    """Also gives the file's version."""
+    if (opened := place.open(MANIFEST)) is None:
+        return None, ABSENT
+    try:
+        with opened.file:
+            document = orjson.loads(opened.file.read())
+        if document["format_version"] > FORMAT_VERSION:
+            message = f"{place.url} has format {document['format_version']}, and this framequeue reads {FORMAT_VERSION}"
+            raise JobError("newer_format", f"{message}; upgrade it")
+        return Manifest.model_validate(document), opened.version
+    except (ValueError, TypeError, KeyError) as error:
+        cause = f" ({explain(error)})" if isinstance(error, ValidationError) else ""
+        message = f"{place.url}{MANIFEST} is damaged or not framequeue's{cause}; choose another output"
+        raise JobError("output_differs", message) from error
+
+
+def check_output(
+    place: Place, manifest: Manifest | None, recipe: Recipe, given_params: dict[str, JsonValue], *, overwrite: bool
+) -> None:
+    """Refuses an output in which a batch would mix unlike rows, or replace files that are not its own."""
+    if manifest is None:
+        names = (found.name for found in place.walk(RESULTS) if found.name.endswith((".parquet", ".jsonl")))
+        if foreign := next(names, None) or next((name for name in (ERRORS, REPORT) if _exists(place, name)), None):
+            message = f"{place.url} has {foreign} and no {MANIFEST}; remove that file, or choose another output"
+            raise JobError("output_differs", message)
+    elif not overwrite and (differences := manifest.settings.differences(recipe, given_params)):
+        message = f"{place.url} was made with {'; '.join(differences)}. Choose another output, or use --overwrite"
+        raise JobError("output_differs", message)
+
+
+def _exists(place: Place, name: str) -> bool:
+    if opened := place.open(name):
+        opened.file.close()
+    return opened is not None

@@ -1,0 +1,20 @@
+"""Users' folders and S3 prefixes: where batches read and write."""
+
+import re
+
+from framequeue.jobs.errors import JobError
+from framequeue.store.places.base import ABSENT, Found, Place
+from framequeue.store.places.folder import FolderPlace
+from framequeue.store.sources import Sources, as_owner, bucket_and_key, scheme
+
+__all__ = ["ABSENT", "Found", "Place", "open_place"]
+
+
+def open_place(sources: Sources, url: str, *, owner: bool) -> Place:
+    if scheme(url) == "file":
+        return FolderPlace(sources.allowed_path(as_owner(url, owner)))
+    if not re.fullmatch(r"(?is)s3://[\w.-]+(/.*)?", url):
+        raise JobError("invalid_input", f"{url!r} is neither s3://BUCKET/PREFIX nor file:///FOLDER")
+    from framequeue.store.places.bucket import BucketPlace  # boto3 is slow to import.
+
+    return BucketPlace(sources.buckets, *bucket_and_key(url))

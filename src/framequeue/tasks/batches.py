@@ -1,0 +1,86 @@
+"""Turns a batch request into its plan, and an input of a batch into its job."""
+
+import hashlib
+import json
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from framequeue.jobs.batch import BATCH_PREFIX, BatchRequest
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.job import new_id
+from framequeue.jobs.request import Input, JobRequest
+from framequeue.models import Params
+from framequeue.store.batches import Item, Plan
+from framequeue.store.outputs.hold import wait_until_free
+from framequeue.store.outputs.manifest import Recipe, check_output, read_manifest
+from framequeue.store.places import open_place
+from framequeue.store.sources import PINNED, Sources, as_owner, bucket_and_key, scheme
+from framequeue.tasks.queue import Queue
+from framequeue.tasks.routing import Router
+from framequeue.tasks.submission import MAX_RECORD_BYTES, guessed_rows
+
+
+def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
+    job = JobRequest(task=request.task, model=request.model, params=request.params, inputs=[Input(url="")])
+    model, checked = router.route(job)
+    entry = router.entry(model)
+    recipe = Recipe(
+        **entry.model_dump(mode="json", include={"revision", "precision", "options"}),
+        task=request.task,
+        model=model,
+        weights=entry.source,
+        params=checked.model_dump(mode="json"),
+        format=request.format,
+    )
+    return recipe, checked
+
+
+def submit_batch(queue: Queue, router: Router, request: BatchRequest, once: str | None, *, owner: bool) -> str:
+    """Refuses at once what the dispatcher would refuse later. Gives the batch's id."""
+    if len(request.model_dump_json()) > MAX_RECORD_BYTES:
+        raise JobError("too_large", f"a batch's patterns, params and metadata may take {MAX_RECORD_BYTES} bytes")
+    recipe, _ = find_recipe(router, request)
+    out = open_place(queue.sources, request.out, owner=owner)
+    source = _source_url(queue.sources, request.source, owner)
+    request = request.model_copy(update={"source": source, "out": out.url, "model": recipe.model})
+    if not request.dry_run:
+        wait_until_free(out, queue.batches.knows)
+    check_output(out, read_manifest(out)[0], recipe, request.params, overwrite=request.overwrite)
+    # "07:00" is another moment on another day, and the same command still.
+    digest = hashlib.sha256(json.dumps(request.model_dump(exclude={"finish_by"}), sort_keys=True).encode()).hexdigest()
+    return queue.batches.create(
+        BATCH_PREFIX + new_id(), Plan(request=request, recipe=recipe, owner=owner), digest, once
+    )
+
+
+def _source_url(sources: Sources, url: str, owner: bool) -> str:
+    """A folder or a prefix ends with a slash; anything else is one file."""
+    if scheme(url) == "file":
+        path = sources.allowed_path(as_owner(url, owner))
+        if path.is_dir():
+            return open_place(sources, url, owner=owner).url
+        sources.describe(as_owner(url, owner))
+        return path.as_uri()
+    if scheme(url) != "s3":
+        sources.check(url)
+        return url
+    place = open_place(sources, url, owner=owner)
+    if list(islice(place.walk(), 1)):
+        return place.url
+    if url.endswith("/") or not bucket_and_key(url)[1]:
+        raise JobError("input_not_found", f"there is nothing under {place.url}")
+    sources.describe(url)
+    return url
+
+
+def readable_url(uri: str, version: str, owner: bool) -> str:
+    """The address by which the service reads an input of a batch."""
+    return f"{PINNED}{version} {uri}" if version and scheme(uri) == "s3" else as_owner(uri, owner)
+
+
+def new_item(batch: str, url: str, version: str, given_params: Any, params: Params) -> Item:
+    id = hashlib.sha256(f"{batch} {version} {url}".encode()).hexdigest()[:32]
+    spec = orjson.dumps({"inputs": [{"url": url}], "params": given_params})
+    return Item(id, params.places(guessed_rows(url, params)), spec)
