@@ -35,6 +35,7 @@ class Settings(BaseSettings):
     allow: Annotated[list[Path], NoDecode] = []
     allow_networks: Annotated[list[IPvAnyNetwork], NoDecode] = []
     max_file_bytes: PositiveInt = 50 * 2**30
+    ranged_read_bytes: PositiveInt = 64 * 2**20
 
     threads: PositiveInt | None = None
     lease_seconds: PositiveFloat = 10

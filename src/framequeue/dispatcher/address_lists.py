@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urljoin
 
 from framequeue.jobs.errors import JobError
-from framequeue.jobs.names import named_kind
+from framequeue.jobs.names import address_kind
 from framequeue.store.places import Found
 from framequeue.store.sources import file_path, scheme
 
@@ -87,7 +87,7 @@ def _likeness(text: Any) -> int:
         return 0
     text = text.strip(BLANKS)
     is_absolute = bool(SCHEME.match(text)) or text.startswith("/")
-    is_media = any(named_kind(name) in ("image", "video") for name in (text, text.partition("?")[0]))
+    is_media = address_kind(text) in ("image", "video")
     return 4 if is_absolute and is_media else 2 if is_absolute else int(is_media)
 
 

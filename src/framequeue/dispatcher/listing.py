@@ -13,7 +13,7 @@ from itertools import islice
 from framequeue.dispatcher.address_lists import read_addresses
 from framequeue.dispatcher.context import Context
 from framequeue.jobs.errors import JobError
-from framequeue.jobs.names import named_kind, why_passed_over
+from framequeue.jobs.names import address_kind, why_passed_over
 from framequeue.store.batches import Plan
 from framequeue.store.outputs.manifest import ERRORS, MANIFEST, REPORT, RESULTS
 from framequeue.store.places import Found, open_place
@@ -45,7 +45,7 @@ class Finder:
         source = self._request.source
         if source.endswith("/") and scheme(source) in ("file", "s3"):
             return self._walk()
-        if named_kind(source.partition("?")[0]) in ("image", "video"):
+        if address_kind(source) in ("image", "video"):
             return iter([self._look_up(Found(source, source))])
         return self._read_list()
 

@@ -15,6 +15,7 @@ from framequeue.dispatcher.output import Output
 from framequeue.dispatcher.thumbnails import thumbnails
 from framequeue.jobs.batch import BatchStatus, Effort
 from framequeue.jobs.wording import byte_size, duration, shown_address
+from framequeue.models.interface import evenly
 from framequeue.store.outputs import parts
 from framequeue.store.outputs.manifest import REPORT
 from framequeue.tasks.batches import readable_url
@@ -71,9 +72,8 @@ def _plot(effort: Effort) -> dict[str, Any] | None:
     return {"rates": rates, "top": max(rates), "seconds": len(history) * effort.step_seconds}
 
 
-def _spread(things: list[Any], count: int) -> list[Any]:
-    count = min(count, len(things))
-    return [things[index * len(things) // count] for index in range(count)]
+def _spread(things: list[Any], most: int) -> list[Any]:
+    return evenly(things, min(most, len(things)))
 
 
 def _samples(context: Context, output: Output) -> list[dict[str, Any]]:

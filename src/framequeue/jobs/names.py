@@ -17,6 +17,11 @@ def named_kind(name: str) -> str | None:
     return _kind(name.rpartition(".")[2].lower()) if "." in name else None
 
 
+def address_kind(url: str) -> str | None:
+    """A `?` starts a query in a web address, and is part of the name in any other."""
+    return named_kind(url.partition("?")[0] if url[:4].lower() == "http" else url)
+
+
 @lru_cache(1024)
 def _kind(ending: str) -> str | None:
     media_type = f"{KINDS[ending]}/" if ending in KINDS else mimetypes.guess_type(f"file.{ending}")[0] or ""

@@ -1,6 +1,7 @@
 -- Every change to a job. Each operation is atomic, guarded by state and token, and safe to repeat.
 --
 --   fq:job:ID                  hash    the record; `v` is its format
+--   fq:pieces:ID               hash    the results of an unfinished job's segments, by number, and its `timings`
 --   fq:jobs                    zset    every id, at score 0: ids sort by age
 --   fq:pending:MODEL:LANE      zset    queued and ready, by time of submission. A lane is live, bulk or a batch's id
 --   fq:lanes:MODEL             zset    the lanes that take turns after live, by the cost that each has been served
@@ -37,6 +38,7 @@ end
 local function more() return cursor < #ARGV end
 
 local function job(id) return 'fq:job:' .. id end
+local function pieces(id) return 'fq:pieces:' .. id end
 local function pending(model, lane) return 'fq:pending:' .. model .. ':' .. lane end
 local function lanes(model) return 'fq:lanes:' .. model end
 local function ended_items(batch) return 'fq:batch:' .. batch .. ':ended' end
@@ -79,6 +81,7 @@ local function unindex(id)
   local model, priority, batch = fields(id, 'model', 'priority', 'batch')
   call('ZREM', pending(model, batch or priority), id)
   for _, index in ipairs({'fq:delayed', 'fq:deadlines', 'fq:leases'}) do call('ZREM', index, id) end
+  call('DEL', pieces(id))
 end
 
 local function finish(id, status, ...)
@@ -189,43 +192,69 @@ end
 
 -- Takes jobs, in order, while their cost fits in `room`. One that must run alone costs the whole window;
 -- any other costs half of it at most, so that the next can be decoded meanwhile.
+-- Live jobs may use `spare` as well, so that a worker that is full of bulk work still takes them.
 -- Gives the jobs, the room that the next one needs (0 if there is none), and whether to wake another worker.
 function operations.claim()
-  local model, token, lease, room, window = take(), take(), take(), tonumber(take()), tonumber(take())
-  local live = pending(model, 'live')
-  open_lane(model, 'bulk')
+  local model, token, lease = take(), take(), take()
+  local room, window, spare = tonumber(take()), tonumber(take()), tonumber(take())
   local overtaken = tonumber(call('HGET', 'fq:overtaken', model) or 0)
   local overtaken_before, jobs, needed = overtaken, {}, 0
-  while true do
-    local next_live, next_bulk, lane = call('ZRANGE', live, 0, 0)[1], next_in_turn(model)
-    local id = (overtaken >= LIVE_PER_BULK and next_bulk) or next_live or next_bulk
-    if not id then break end
-    local cost, alone, deadline, task, spec = fields(id, 'cost', 'alone', 'deadline', 'task', 'spec')
-    local whole_cost = cost
-    cost = alone and window or math.min(cost, math.ceil(window / 2))
+  open_lane(model, 'bulk')
+
+  -- Whether the job has left the queue.
+  local function claim(id, lane, waiting_lane)
+    local whole_cost, alone, deadline, task, spec = fields(id, 'cost', 'alone', 'deadline', 'task', 'spec')
     if deadline and tonumber(deadline) <= now then
       expire(id)
-    elseif cost > room then
-      needed = cost
-      break
-    else
-      room = room - cost
-      if id == next_bulk then
-        overtaken = 0
-        call('ZINCRBY', lanes(model), whole_cost, lane)
-      elseif next_bulk then
-        overtaken = overtaken + cost
-      end
-      call('ZREM', id == next_bulk and pending(model, lane) or live, id)
-      if deadline then call('ZREM', 'fq:deadlines', id) end
-      call('ZADD', 'fq:leases', now + lease, id)
-      call('HSET', job(id), 'status', 'running', 'token', token, 'started', now)
-      call('HINCRBY', job(id), 'attempts', 1)
-      jobs[#jobs + 1] = {id, cost, task, spec}
+      return true
     end
+    local cost = alone and window or math.min(whole_cost, math.ceil(window / 2))
+    if cost > room + (lane == 'live' and not alone and spare or 0) then
+      needed = cost
+      return false
+    end
+    room = room - cost
+    if alone then spare = 0 end
+    if lane ~= 'live' then
+      overtaken = 0
+      call('ZINCRBY', lanes(model), whole_cost, lane)
+    elseif waiting_lane then
+      overtaken = overtaken + cost
+    end
+    call('ZREM', pending(model, lane), id)
+    if deadline then call('ZREM', 'fq:deadlines', id) end
+    call('ZADD', 'fq:leases', now + lease, id)
+    call('HSET', job(id), 'status', 'running', 'token', token, 'started', now)
+    call('HINCRBY', job(id), 'attempts', 1)
+    jobs[#jobs + 1] = {id, cost, task, spec, lane}
+    return true
   end
+
+  repeat
+    local live, bulk, lane = call('ZRANGE', pending(model, 'live'), 0, 0)[1], next_in_turn(model)
+    local bulk_first = bulk and (overtaken >= LIVE_PER_BULK or not live)
+    needed = 0
+    -- A worker with room to spare is doing bulk work already, so a live job need not wait behind more of it.
+    local moved = (bulk_first and claim(bulk, lane))
+      or (live and (not bulk_first or spare > 0) and claim(live, 'live', lane))
+  until not moved
   if overtaken ~= overtaken_before then call('HSET', 'fq:overtaken', model, overtaken) end
   return {jobs, needed, needs_waking(model) and 1 or 0}
+end
+
+-- Keeps segments' results for the job's next attempt, and charges their cost to its batch's lane.
+-- Says whether the worker should 'stop' for a pause, 'share' with jobs that are due first, or 'go' on.
+function operations.save_pieces()
+  local id, token, cost = take(), take(), take()
+  if not holds(id, token) then return 'stop' end
+  while more() do call('HSET', pieces(id), take(), take()) end
+  call('HDEL', job(id), 'losses', 'retries')  -- A job that moves on is not one that keeps failing.
+  local model, lane = fields(id, 'model', 'batch')
+  local served = call('ZADD', lanes(model), 'XX', 'INCR', cost, lane)
+  if not served then return 'stop' end
+  local _, due_lane, its_served = next_in_turn(model)
+  local behind = due_lane and due_lane ~= lane and its_served < tonumber(served)
+  return (behind or call('ZCARD', pending(model, 'live')) > 0) and 'share' or 'go'
 end
 
 -- Gives the positions, from 0, of the claims that no longer hold.

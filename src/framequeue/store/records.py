@@ -44,6 +44,11 @@ class Claim(NamedTuple):
     cost: int
     task: str
     spec: bytes
+    lane: str  # "live", "bulk", or the id of its batch.
+
+    @property
+    def live(self) -> bool:
+        return self.lane == "live"
 
 
 class Claimed(NamedTuple):
@@ -106,16 +111,31 @@ class Records:
         ids, asleep = self.run("submit", *(value for job in jobs for value in job))
         return _names(ids), _names(asleep)
 
-    def claim(self, model: str, room: int, window: int) -> Claimed:
+    def claim(self, model: str, room: int, window: int, spare: int = 0) -> Claimed:
         token = secrets.token_hex(8)
-        jobs, needed, wake = self.run("claim", model, token, self._lease, room, window)
-        claims = [Claim(id.decode(), token, cost, task.decode(), spec) for id, cost, task, spec in jobs]
+        jobs, needed, wake = self.run("claim", model, token, self._lease, room, window, spare)
+        claims = [
+            Claim(id.decode(), token, cost, task.decode(), spec, lane.decode()) for id, cost, task, spec, lane in jobs
+        ]
         return Claimed(claims, needed, bool(wake))
 
     def renew(self, claims: Sequence[Claim]) -> list[Claim]:
         """Extends the leases, and gives the claims that no longer hold."""
         lost = self.run("renew", self._lease, *(value for x in claims for value in (x.id, x.token)))
         return [claims[position] for position in lost]
+
+    def save_pieces(self, claim: Claim, results: dict[int, bytes], cost: int, timings: dict[str, float]) -> str:
+        """Gives "go", "share" or "stop"."""
+        pairs = (value for pair in results.items() for value in pair)
+        return str(
+            self.run("save_pieces", claim.id, claim.token, cost, "timings", orjson.dumps(timings), *pairs).decode()
+        )
+
+    def saved_pieces(self, id: str) -> tuple[dict[int, bytes], dict[str, float]]:
+        """The results and timings that earlier attempts have left."""
+        saved = dict(self._redis.hscan_iter(f"fq:pieces:{id}", count=500))
+        timings = orjson.loads(saved.pop(b"timings", b"{}"))
+        return {int(part): result for part, result in saved.items()}, timings
 
     def commit(self, outcomes: Sequence[Outcome]) -> list[str]:
         """Ends the attempts whose claims still hold. Gives the stored results that no job points to."""

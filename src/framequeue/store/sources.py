@@ -101,6 +101,7 @@ class Sources:
                 raise JobError("invalid_input", "an address starts with s3:, http:, https:, data:, file: or upload:")
 
     def open(self, url: str) -> BinaryIO:
+        """A real file or, for a large S3 object, a `RangedFile`."""
         match scheme(url):
             case "stored":
                 return self._blobs.open(url.removeprefix(STORED))
@@ -164,7 +165,8 @@ class Sources:
     def _open_object(self, url: str, version: str = "") -> BinaryIO:
         from framequeue.store.s3 import open_object
 
-        return open_object(self.buckets, *bucket_and_key(url), self._settings.max_file_bytes, version=version)[0]
+        limit, small = self._settings.max_file_bytes, self._settings.ranged_read_bytes
+        return open_object(self.buckets, *bucket_and_key(url), limit, version=version, whole_up_to=small)[0]
 
     @cached_property
     def buckets(self) -> Any:

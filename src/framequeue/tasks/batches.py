@@ -10,6 +10,7 @@ import orjson
 from framequeue.jobs.batch import BATCH_PREFIX, BatchRequest
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import new_id
+from framequeue.jobs.names import address_kind
 from framequeue.jobs.request import Input, JobRequest
 from framequeue.models import Params
 from framequeue.store.batches import Item, Plan
@@ -19,7 +20,10 @@ from framequeue.store.places import open_place
 from framequeue.store.sources import PINNED, Sources, as_owner, bucket_and_key, scheme
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
-from framequeue.tasks.submission import MAX_RECORD_BYTES, guessed_rows
+from framequeue.tasks.submission import MAX_RECORD_BYTES
+
+# A segmented video costs several pieces, so that one worker does not claim a night's work while others idle.
+PIECES_IN_HAND = 4
 
 
 def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
@@ -83,4 +87,6 @@ def readable_url(uri: str, version: str, owner: bool) -> str:
 def new_item(batch: str, url: str, version: str, given_params: Any, params: Params) -> Item:
     id = hashlib.sha256(f"{batch} {version} {url}".encode()).hexdigest()[:32]
     spec = orjson.dumps({"inputs": [{"url": url}], "params": given_params})
-    return Item(id, params.places(guessed_rows(url, params)), spec)
+    if address_kind(url) != "video":
+        return Item(id, params.places(1), spec)
+    return Item(id, params.places(params.frames) * (PIECES_IN_HAND if params.segment_seconds else 1), spec)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, JsonValue
 from pydantic_core import to_json
 
 from framequeue.jobs.errors import JobError
-from framequeue.jobs.names import named_kind
+from framequeue.jobs.names import address_kind
 from framequeue.jobs.request import Input, JobRequest
 from framequeue.models import Params
 from framequeue.store.records import NewJob, microseconds
@@ -42,12 +42,7 @@ def _cost(given: Input, params: Params, files: dict[str, StoredFile]) -> int:
     if given.url is None:
         return len(given.frames or "1")
     name = files[given.url].name if given.url in files else given.url
-    return guessed_rows(name, params)
-
-
-def guessed_rows(name: str, params: Params) -> int:
-    is_video = name.startswith("video/") or "video" in (named_kind(name), named_kind(name.partition("?")[0]))
-    return params.frames if is_video else 1
+    return params.frames if name.startswith("video/") or address_kind(name) == "video" else 1
 
 
 def new_job(

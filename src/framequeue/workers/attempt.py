@@ -1,16 +1,19 @@
 """One claimed job on its way through a worker."""
 
 import threading
+import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import BinaryIO
 
 import orjson
 
+from framequeue.jobs.batch import BATCH_PREFIX
 from framequeue.jobs.media import MediaInfo
 from framequeue.models import Params
 from framequeue.store.records import Claim
 from framequeue.tasks.submission import Spec
+from framequeue.workers.lending import Loan
 from framequeue.workers.pieces import Segment, Shown, Work
 
 
@@ -24,6 +27,16 @@ class Attempt:
     results: dict[int, bytes] = field(default_factory=dict)  # By `Piece.part`.
     timings: dict[str, float] = field(default_factory=dict)
     ended: bool = False
+    began: float = field(default_factory=time.monotonic)
+    opening_seconds: float = 0  # In fetching and decoding, up to its first piece.
+    loan: Loan | None = None  # Of the file that is being read, if that is remote.
+    unsaved: set[int] = field(default_factory=set)  # The parts that are on their way to a checkpoint.
+    giving_way: bool = False  # It starts no more segments, and goes back to the queue.
+
+    @property
+    def resumable(self) -> bool:
+        """Only a batch's input is known to be the same file at the next attempt."""
+        return bool(self.params.segment_seconds) and self.claim.lane.startswith(BATCH_PREFIX)
 
     @property
     def complete(self) -> bool:
@@ -34,7 +47,7 @@ class Attempt:
 
     def outcome(self) -> bytes:
         """The job's `result` and `media`, as a JSON object."""
-        result, *parts = (orjson.loads(self.results[part]) for part in sorted(self.results))
+        result, *parts = (orjson.loads(self.results[part]) for part in range(len(self.segments) + 1))
         if parts:
             result["segments"] = [x._asdict() | part for x, part in zip(self.segments, parts, strict=True)]
         media = [vars(info) for info in self.media]

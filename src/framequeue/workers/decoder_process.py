@@ -14,6 +14,7 @@ from framequeue.jobs.media import MediaInfo
 from framequeue.jobs.request import MAX_FRAMES
 from framequeue.media import Video, open_media
 from framequeue.workers.child import Report, answer_calls
+from framequeue.workers.lending import readable
 from framequeue.workers.pieces import Decoded, Order, Segment, Shown
 
 MAX_SEGMENTS = 20_000
@@ -68,7 +69,8 @@ class Decoder:
         source, memory = files
         self._order = order
         with _only_job_errors(), memory, ExitStack() as opened:
-            media = opened.enter_context(open_media(opened.enter_context(source)))
+            file = readable(opened.enter_context(source), lambda: self._report("fetching"))
+            media = opened.enter_context(open_media(file))
             if media.info.kind not in order.accepts:
                 message = f"this is a {media.info.kind} file, where only {' or '.join(order.accepts)} will do"
                 raise JobError("invalid_input", message.replace("a image", "an image"))
@@ -83,9 +85,10 @@ class Decoder:
                 return Decoded(media.info, Shown("image", 1, size), [])
             times = media.pick(order.frames, order.start, order.end, keyframes=order.keyframes)
             segments = _segments(media, order)
-            self._append(memory, media.read(times, shown_at))
+            self._append(memory, media.read([] if 0 in order.done else times, shown_at))
             if segments:
-                self._frames = media.read([time for x in segments for time in x.frame_times], shown_at)
+                left = (x for part, x in enumerate(segments, 1) if part not in order.done)
+                self._frames = media.read([time for x in left for time in x.frame_times], shown_at)
                 self._open = opened.pop_all()
             shown = Shown("video", len(times), size, times, (order.start, _end(media, order)))
             return Decoded(media.info.model_copy(update={"frame_times": times}), shown, segments)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from framequeue.workers.child import Child
 
@@ -11,12 +11,13 @@ MODULE = "framequeue.workers.decoder_process"
 
 class Decoders:
     def __init__(self, size: int) -> None:
-        self._places = threading.Semaphore(size)
+        # Long videos keep their decoders, so bulk work leaves one for live jobs.
+        self._places, self._bulk_places = threading.Semaphore(size + 1), threading.Semaphore(size)
         self._idle = [Child(MODULE)]  # Started now, so that the first job finds it warm.
 
     @contextmanager
-    def borrow(self) -> Iterator[Child]:
-        with self._places:
+    def borrow(self, *, live: bool) -> Iterator[Child]:
+        with nullcontext() if live else self._bulk_places, self._places:
             decoder = self._take()
             try:
                 yield decoder

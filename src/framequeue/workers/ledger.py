@@ -27,15 +27,24 @@ class Ledger:
     def __init__(self, queue: Queue, window: int) -> None:
         self.window = window
         self.room = window
+        self._bulk = 0  # The cost of the bulk jobs in hand.
         self._queue = queue
         self._changed = threading.Condition()
         self._held: dict[Claim, Attempt] = {}
         self._commits: Grouper[tuple[Attempt, Ending, bytes]] = Grouper(self._commit)
 
+    @property
+    def spare(self) -> int:
+        """What live jobs may take beyond the room. Nothing, beside a job that must run alone."""
+        with self._changed:
+            alone = self._bulk and any(x.cost == self.window and not y.ended for x, y in self._held.items())
+            return 0 if alone else min(self._bulk, self.window // 2)
+
     def hold(self, attempts: list[Attempt]) -> None:
         with self._changed:
             self._held.update((attempt.claim, attempt) for attempt in attempts)
             self.room -= sum(attempt.claim.cost for attempt in attempts)
+            self._bulk += sum(attempt.claim.cost for attempt in attempts if not attempt.claim.live)
 
     def wait_for_room(self, needed: int, seconds: float) -> None:
         with self._changed:
@@ -49,6 +58,7 @@ class Ledger:
                 if not attempt.ended:
                     attempt.ended = True
                     self.room += attempt.claim.cost
+                    self._bulk -= 0 if attempt.claim.live else attempt.claim.cost
                     first.append((attempt, ending, body))
             self._commits.add(*first)
             self._changed.notify_all()

@@ -31,6 +31,7 @@ class Order:
     end: float | None
     keyframes: bool
     segment_seconds: float | None
+    done: frozenset[int]  # The parts that an earlier attempt has finished.
 
 
 class Segment(NamedTuple):

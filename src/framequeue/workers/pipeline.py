@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import deque
+import time
 
 from pydantic import ValidationError
 from redis import RedisError
@@ -16,12 +16,17 @@ from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import model_class
 from framequeue.tasks.submission import Spec
 from framequeue.workers.attempt import Attempt, Piece
+from framequeue.workers.checkpoints import Checkpoints
 from framequeue.workers.child import ChildDied
 from framequeue.workers.ledger import Ledger, failed
 from framequeue.workers.reader import Reader, text_piece
+from framequeue.workers.ready import Ready
 from framequeue.workers.resident import Resident
 
 log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05
+TURN_TICKS = 30  # How long a batch's video may keep its place while other work is due first.
 
 
 class Pipeline:
@@ -35,19 +40,20 @@ class Pipeline:
         self._reader = reader
         self._model = model
         self._drafts = drafts
-        self._ready: deque[Piece] = deque()
-        self._arrived = threading.Condition()
+        self._ready = Ready()
+        self._checkpoints = Checkpoints(queue.records, TURN_TICKS * queue.tick_seconds)
         self._claiming = threading.Lock()
         self._closed = False
 
     def drain(self) -> None:
         """The Celery task: claims until the queue is empty. It does not wait for the last jobs to finish."""
+        ledger = self._ledger
         while True:
             try:
                 with self._claiming:
                     if self._closed:
                         return
-                    claimed = self._queue.records.claim(self._entry.name, self._ledger.room, self._ledger.window)
+                    claimed = self._queue.records.claim(self._entry.name, ledger.room, ledger.window, ledger.spare)
                     self._start(claimed.claims)
             except RedisError as error:
                 log.warning("cannot claim; a sweep will wake this worker again: %s", error)
@@ -56,8 +62,8 @@ class Pipeline:
                 self._queue.wake([self._entry.name])
             if not claimed.room_needed:
                 return
-            # Not for ever: a cheaper job may come to the front.
-            self._ledger.wait_for_room(claimed.room_needed, self._queue.tick_seconds)
+            # Not for ever: a cheaper job may come to the front, or a live one that can use the spare room.
+            ledger.wait_for_room(claimed.room_needed, POLL_SECONDS if ledger.spare else self._queue.tick_seconds)
 
     def stop_claiming(self) -> None:
         with self._claiming:
@@ -72,7 +78,7 @@ class Pipeline:
                 texts.append(piece)
             else:
                 threading.Thread(target=self._read, args=[attempt], daemon=True).start()
-        self._hand_on(*texts)
+        self._ready.add(*texts)
 
     def _attempt(self, claim: Claim) -> Attempt | None:
         try:
@@ -86,7 +92,13 @@ class Pipeline:
 
     def _read(self, attempt: Attempt) -> None:
         try:
-            self._reader.read(attempt, self._hand_on)
+            self._checkpoints.restore(attempt)
+            if not self._reader.read(attempt, self._ready.add):
+                while attempt.unsaved and not attempt.ended:
+                    time.sleep(POLL_SECONDS)
+                self._ledger.end((attempt, "released", b""))
+            elif attempt.complete:
+                self._ledger.end((attempt, "succeeded", b""))
         except JobError as error:
             self._ledger.end((attempt, *failed(error)))
         except ChildDied as death:
@@ -96,37 +108,18 @@ class Pipeline:
             log.exception("job %s: reading failed", attempt.claim.id)
             self._ledger.end((attempt, *failed(PassingError("worker_error", repr(error)))))
 
-    def _hand_on(self, *pieces: Piece) -> None:
-        with self._arrived:
-            self._ready.extend(pieces)
-            self._arrived.notify()
-
     def run_batches(self) -> None:
         staying: list[Piece] = []
         while True:
             # A process that dies under unfinished pieces must be noticed by their next step.
             if not staying:
-                with self._arrived:
-                    self._arrived.wait_for(lambda: self._ready, self._queue.tick_seconds)
+                self._ready.wait(self._queue.tick_seconds)
                 self._model.revive()
-            joining = self._take_ready(taken=sum(piece.places for piece in staying))
+            joining = self._ready.take(sum(piece.places for piece in staying), self._entry.batch_size)
             if staying or joining:
                 staying = [piece for piece in self._step(staying, joining) if not piece.attempt.ended]
             for piece in joining:
                 piece.release()
-
-    def _take_ready(self, taken: int) -> list[Piece]:
-        """Whatever is ready and fits beside the places already taken. Nothing waits for company."""
-        joining: list[Piece] = []
-        with self._arrived:
-            while self._ready and (not taken or taken + self._ready[0].places <= self._entry.batch_size):
-                piece = self._ready.popleft()
-                if piece.attempt.ended:
-                    piece.release()
-                else:
-                    joining.append(piece)
-                    taken += piece.places
-        return joining
 
     def _step(self, staying: list[Piece], joining: list[Piece]) -> list[Piece]:
         """Ends the attempts that this step completes, and gives the unfinished pieces."""
@@ -152,6 +145,8 @@ class Pipeline:
                 attempt.results[piece.part] = answer
                 if attempt.complete:
                     endings.append((attempt, "succeeded", b""))
+                else:
+                    self._checkpoints.add(piece)
         if endings:
             self._ledger.end(*endings)
         return unfinished

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -11,10 +11,12 @@ from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import MediaInfo
 from framequeue.jobs.request import MAX_FRAMES
 from framequeue.models.interface import evenly
+from framequeue.store.ranges import RangedFile
 from framequeue.store.sources import Sources
 from framequeue.workers.attempt import Attempt, Piece
 from framequeue.workers.child import Child, shared_memory
 from framequeue.workers.decoders import Decoders
+from framequeue.workers.lending import Loan
 from framequeue.workers.pieces import Decoded, Loaded, Order, Shown
 
 TEXT = MediaInfo(kind="text")
@@ -45,24 +47,34 @@ class Reader:
         self._exact = exact
         self._timeout = timeout
 
-    def read(self, attempt: Attempt, hand_on: Callable[[Piece], None]) -> None:
+    def read(self, attempt: Attempt, hand_on: Callable[[Piece], None]) -> bool:
+        """Whether every piece that has no result yet was handed on."""
         piece = Piece(attempt, [], shared_memory(), threading.Event())
         with ExitStack() as held:
             with ExitStack() as on_error:
                 on_error.callback(piece.release)
                 decoder = self._read_inputs(piece, held)
                 on_error.pop_all()
-            hand_on(piece)
+            attempt.results = {part: x for part, x in attempt.results.items() if part <= len(attempt.segments)}
+            if 0 in attempt.results:
+                piece.release()
+            else:
+                attempt.unsaved.add(0)
+                hand_on(piece)
             for part, (start, end, times) in enumerate(attempt.segments, 1):
-                if attempt.ended:
-                    break
+                if part in attempt.results:
+                    continue
+                if attempt.ended or attempt.giving_way:
+                    return False
                 before, (whole,) = piece.done, piece.inputs
                 assert decoder and before and isinstance(whole, Shown)
                 shown = whole._replace(frames=len(times), times=times, span=(start, end))
                 piece = Piece(attempt, [shown], memory := shared_memory(), threading.Event(), part)
                 self._call(attempt, decoder, "next_segment", files=[memory])
+                attempt.unsaved.add(part)
                 hand_on(piece)
                 before.wait()  # So a video of any length has two segments waiting at most.
+        return True
 
     def _read_inputs(self, piece: Piece, held: ExitStack) -> Child | None:
         """Gives the decoder that has the job's segments to come, if any. `held` keeps it borrowed."""
@@ -110,6 +122,7 @@ class Reader:
             end=params.end,
             keyframes=params.sampling == "keyframes",
             segment_seconds=params.segment_seconds,
+            done=frozenset(piece.attempt.results),
         )
 
     def _read_file(self, piece: Piece, url: str, order: Order, held: ExitStack) -> tuple[Decoded, Child | None]:
@@ -117,20 +130,28 @@ class Reader:
         if attempt.ended:
             raise JobError("canceled", "the job is no longer this worker's")
         began = time.perf_counter()
-        with self._sources.open(url) as file, ExitStack() as borrowed:
-            attempt.spent("fetch", time.perf_counter() - began)
-            decoder = borrowed.enter_context(self._decoders.borrow())
+        with ExitStack() as borrowed:
+            file = borrowed.enter_context(self._sources.open(url))
+            remote: object = file
+            attempt.loan = borrowed.enter_context(closing(Loan(remote))) if isinstance(remote, RangedFile) else None
+            fetched = time.perf_counter() - began
+            attempt.spent("fetch", fetched)
+            decoder = borrowed.enter_context(self._decoders.borrow(live=attempt.claim.live))
             assert piece.memory
-            decoded: Decoded = self._call(attempt, decoder, "read", order, files=[file, piece.memory])
+            files, began = [attempt.loan.file if attempt.loan else file, piece.memory], time.perf_counter()
+            decoded: Decoded = self._call(attempt, decoder, "read", order, files=files)
             if not decoded.segments:
                 return decoded, None
-            attempt.segments = decoded.segments
+            attempt.segments, attempt.opening_seconds = decoded.segments, fetched + time.perf_counter() - began
             borrowed.callback(lambda: decoder.alive and decoder.call("close", silence=self._timeout))
             held.enter_context(borrowed.pop_all())
             return decoded, decoder
 
     def _call(self, attempt: Attempt, decoder: Child, method: str, *arguments: Any, files: list[BinaryIO]) -> Any:
         began = time.perf_counter()
-        reply = decoder.call(method, *arguments, files=files, silence=self._timeout)
-        attempt.spent("decode", time.perf_counter() - began)
-        return reply
+        try:
+            return decoder.call(method, *arguments, files=files, silence=self._timeout)
+        finally:
+            fetching = attempt.loan.settle() if attempt.loan else 0
+            attempt.spent("fetch", fetching)
+            attempt.spent("decode", time.perf_counter() - began - fetching)

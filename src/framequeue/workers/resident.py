@@ -62,6 +62,9 @@ class Resident:
         batch = staying + joining
         for attempt in {piece.attempt for piece in batch}:
             attempt.spent("model", seconds)
+        places = sum(piece.places for piece in batch)
+        for piece in batch:
+            piece.attempt.spent("model_share", seconds * piece.places / places)
         kinds = Counter("text" if isinstance(x, str) else x.kind for piece in joining for x in piece.inputs)
         self._info.items = dict(kinds + Counter(self._info.items))
         self._info.batches += 1

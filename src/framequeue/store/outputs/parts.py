@@ -114,4 +114,4 @@ def _values(column: pa.ChunkedArray) -> list[Any]:
         return list(column.to_numpy())
     if column.type == JSON:
         return [None if text is None else orjson.loads(text) for text in column.to_pylist()]
-    return column.to_pylist()
+    return list(column.to_pylist())
