@@ -70,9 +70,15 @@ def plain_transformers(entry: Entry) -> dict[str, float]:
     return rates
 
 
-def our_model(entry: Entry) -> tuple[str, float]:
+def ready_batch(entry: Entry) -> tuple[str, Callable[[], object]]:
+    """The number type, and a call that runs one batch."""
     model = entry.import_class()(entry)
     model.load(backend := open_backend(entry, Settings(), lambda step: None))
     pictures = sample_pictures(model.size, BATCH)[:, np.newaxis]
     batch = [model.prepare(Request("embed", EmbedParams(), [Frames("image", x, None)])) for x in pictures]
-    return backend.precisions["picture tower"], BATCH / fastest(partial(model.run, batch), 6)
+    return backend.precisions["picture tower"], partial(model.run, batch)
+
+
+def our_model(entry: Entry) -> tuple[str, float]:
+    precision, step = ready_batch(entry)
+    return precision, BATCH / fastest(step, 6)

@@ -40,3 +40,11 @@ class Colours(Model):
         if request.task == "embed":
             return {"embeddings": [colour / np.linalg.norm(colour)]}
         return {"text": f"<b>{colour.astype(int).tolist()}</b>", "colour": colour.astype(int), "pid": os.getpid()}
+
+
+class Blank(Model):
+    tasks: ClassVar = {"blank": Params}
+    size = (8, 8)
+
+    def run(self, batch):
+        return [{} for _ in batch]

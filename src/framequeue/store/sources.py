@@ -114,7 +114,7 @@ class Sources:
                 return self._open_object(url, version)
             case "file" | "owned":
                 try:
-                    return self._allowed_file(url).open("rb")
+                    return self._allowed_file(url).open("rb", buffering=0)
                 except OSError as error:
                     kind = JobError if isinstance(error, PermissionError) else PassingError
                     path = file_path(url.removeprefix(OWNED))

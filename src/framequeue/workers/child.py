@@ -34,7 +34,7 @@ class _Progress:
 
 def shared_memory() -> BinaryIO:
     if sys.platform == "linux":  # Not /dev/shm, which has 64 MB in a container.
-        return os.fdopen(os.memfd_create("pixels"), "r+b")
+        return os.fdopen(os.memfd_create("pixels"), "r+b", buffering=0)
     return tempfile.TemporaryFile()
 
 

@@ -1,18 +1,33 @@
 """A pool of decoder processes. One that crashes or hangs is dropped, and the next job starts another."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from queue import SimpleQueue
 
 from framequeue.workers.child import Child
 
 MODULE = "framequeue.workers.decoder_process"
 
 
+class _Places:
+    """A semaphore. The standard one is written in Python, and is slow when hundreds of threads wait."""
+
+    def __init__(self, count: int) -> None:
+        self._free: SimpleQueue[None] = SimpleQueue()
+        for _ in range(count):
+            self._free.put(None)
+
+    def __enter__(self) -> None:
+        self._free.get()
+
+    def __exit__(self, *_: object) -> None:
+        self._free.put(None)
+
+
 class Decoders:
     def __init__(self, size: int) -> None:
         # Long videos keep their decoders, so bulk work leaves one for live jobs.
-        self._places, self._bulk_places = threading.Semaphore(size + 1), threading.Semaphore(size)
+        self._places, self._bulk_places = _Places(size + 1), _Places(size)
         self._idle = [Child(MODULE)]  # Started now, so that the first job finds it warm.
 
     @contextmanager

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from functools import partial
 
 from pydantic import ValidationError
 from redis import RedisError
@@ -22,6 +23,7 @@ from framequeue.workers.ledger import Ledger, failed
 from framequeue.workers.reader import Reader, text_piece
 from framequeue.workers.ready import Ready
 from framequeue.workers.resident import Resident
+from framequeue.workers.threads import Threads
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,8 @@ class Pipeline:
         self._reader = reader
         self._model = model
         self._drafts = drafts
-        self._ready = Ready()
+        self._ready = Ready(entry.batch_size)
+        self._readers = Threads()
         self._checkpoints = Checkpoints(queue.records, TURN_TICKS * queue.tick_seconds)
         self._claiming = threading.Lock()
         self._closed = False
@@ -63,7 +66,10 @@ class Pipeline:
             if not claimed.room_needed:
                 return
             # Not for ever: a cheaper job may come to the front, or a live one that can use the spare room.
-            ledger.wait_for_room(claimed.room_needed, POLL_SECONDS if ledger.spare else self._queue.tick_seconds)
+            if ledger.spare:  # Bulk work is claimed in gulps, since each claim costs a sync.
+                ledger.wait_for_room(max(claimed.room_needed, ledger.window // 4), POLL_SECONDS)
+            else:
+                ledger.wait_for_room(claimed.room_needed, self._queue.tick_seconds)
 
     def stop_claiming(self) -> None:
         with self._claiming:
@@ -77,7 +83,7 @@ class Pipeline:
             if piece := text_piece(attempt):
                 texts.append(piece)
             else:
-                threading.Thread(target=self._read, args=[attempt], daemon=True).start()
+                self._readers.run(partial(self._read, attempt))
         self._ready.add(*texts)
 
     def _attempt(self, claim: Claim) -> Attempt | None:
@@ -115,7 +121,7 @@ class Pipeline:
             if not staying:
                 self._ready.wait(self._queue.tick_seconds)
                 self._model.revive()
-            joining = self._ready.take(sum(piece.places for piece in staying), self._entry.batch_size)
+            joining = self._ready.take(sum(piece.places for piece in staying))
             if staying or joining:
                 staying = [piece for piece in self._step(staying, joining) if not piece.attempt.ended]
             for piece in joining:

@@ -1,0 +1,186 @@
+"""Batches from a folder to Parquet, timed from the request to the finished report, with the model loaded.
+
+python -m benchmarks.batches photos FOLDER     beside a loop over ready tensors; then live jobs during a batch
+python -m benchmarks.batches videos [FOLDER]   beside Daft; by default on two-minute 1080p videos
+python -m benchmarks.batches scale             100,000 and 1,000,000 inputs through a model that does nothing
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.frames import FRAMES, cached_video
+from framequeue.catalog import Entry, load_catalog
+from tests.support.batches import BATCH_CATALOG, Batches, rows
+from tests.support.inputs import picture
+from tests.support.servers import CACHE, Site
+
+MODEL = "siglip2-base"
+DAFT = ["daft==0.7.26", "torch==2.14.1", "torchvision==0.29.1", "transformers==5.27.1", "av", "pillow"]
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+LIVE_JOBS = 10
+
+
+@contextmanager
+def fleet(model: str) -> Iterator[Batches]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Site(Path(folder), allow="/", catalog=BATCH_CATALOG).start_valkey() as site,
+    ):
+        batches = Batches(site.listen("api"))
+        batches.site, batches.dispatcher = site, site.start("dispatcher")
+        batches.worker = site.worker(batches.api, model, seconds=900)
+        yield batches
+
+
+def linked(folder: Path, files: list[Path], count: int) -> Path:
+    folder.mkdir()
+    for number, file in enumerate(islice(cycle(files), count)):
+        (folder / f"{number}{file.suffix}").symlink_to(file.resolve())
+    return folder
+
+
+def timed(batches: Batches, source: Path, **fields) -> tuple[float, dict]:
+    batch = batches.start(source, source.with_suffix(".out"), **fields)
+    while not (batch := batches.get(batch))["finished_at"]:
+        assert batch["status"] != "paused", batch["error"]
+        time.sleep(1)
+    assert (batch["status"], batch["counts"]["failed"]) == ("succeeded", 0), batch
+    ended, began = (datetime.fromisoformat(batch[name]) for name in ("finished_at", "created_at"))
+    return (ended - began).total_seconds(), batch
+
+
+def stages(batch: dict) -> str:
+    return ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in batch["effort"]["stages"].items())
+
+
+def photos(folder: Path, count: int) -> None:
+    from benchmarks.ceilings import BATCH, ready_batch
+    from benchmarks.embeddings import photo_sets
+
+    files, entry = photo_sets(folder)["web-size"], load_catalog(None)[MODEL]
+    precision, step = ready_batch(entry)
+
+    def loop() -> float:
+        began, steps = time.perf_counter(), count // BATCH // 4
+        for _ in range(steps):
+            step()
+        return steps * BATCH / (time.perf_counter() - began)
+
+    with fleet(MODEL) as batches:
+        step()
+        before = loop()
+        seconds, batch = timed(batches, linked(batches.site.folder / "in", files, count), task="embed", model=MODEL)
+        ready = statistics.mean([before, after := loop()])
+        print(f"{MODEL} ({precision}) on ready tensors: {before:.2f} pictures/s before, {after:.2f} after")
+        rate = count / seconds
+        print(f"a batch of {count} photos: {rate:.2f}/s, {rate / ready:.1%} of that; {stages(batch)}")
+
+        batch = batches.start(batches.site.folder / "in", batches.site.folder / "again", task="embed", model=MODEL)
+        batches.until(batch, lambda now: now["counts"]["succeeded"])
+        waits = []
+        for number in range(LIVE_JOBS):
+            time.sleep(number / LIVE_JOBS)
+            waits.append(batches.api.run(files[0], task="embed", model=MODEL)["timings"]["total"])
+        assert batches.get(batch)["pending"], "the batch ended first"
+        claimed = 2 * entry.batch_size / ready
+        print(f"a live job meanwhile: {statistics.median(waits):.2f} s median, {max(waits):.2f} s at worst")
+        print(f"the two model batches that a worker has claimed take {claimed:.2f} s")
+
+
+def daft(entry: Entry, durations: dict[str, float]) -> dict:
+    home = CACHE / "peers" / "daft"
+    if not list(home.glob("lib/*/site-packages/daft")):
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([home / "bin" / "pip", "install", "--quiet", *DAFT], check=True)
+    order = json.dumps({"source": entry.source, "revision": entry.revision, "frames": FRAMES, "videos": durations})
+    command = [home / "bin" / "python", "-P", Path(__file__).with_name("daft_videos.py"), order]
+    return json.loads(subprocess.check_output(command, env=os.environ | NO_TELEMETRY).splitlines()[-1])
+
+
+def videos(folder: Path | None, count: int) -> None:
+    files = sorted(folder.iterdir()) if folder else [cached_video()]
+    with fleet(MODEL) as batches:
+        source = linked(batches.site.folder / "in", files, count)
+        seconds, batch = timed(batches, source, task="embed", model=MODEL)
+        ours = {row["uri"].removeprefix("file://"): row for row in rows(source.with_suffix(".out"))}
+        peer = daft(load_catalog(None)[MODEL], {path: row["end"] for path, row in ours.items()})
+        precision = batches.api.workers(MODEL)[0]["facts"]["number_types"]["picture tower"]
+    cosines = [np.dot(ours[path]["embedding"], x) / np.linalg.norm(x) for path, x in peer["embeddings"].items()]
+    print(
+        f"{count} videos, {FRAMES} frames each; Daft took {peer['frames']}, and the worst cosine is {min(cosines):.3f}"
+    )
+    print(f"framequeue ({precision}): {60 * count / seconds:.1f} a minute; {stages(batch)}")
+    print(f"Daft (fp32): {60 * count / peer['seconds']:.1f} a minute; ratio {peer['seconds'] / seconds:.2f}")
+
+
+def tiny_pictures(folder: Path, count: int) -> Path:
+    """Hard links, a thousand to a folder."""
+    for number in range(count):
+        path = folder / f"{number // 1000:04}" / f"picture-{number:07}.png"
+        if number % 1000:
+            path.hardlink_to(path.with_name(f"picture-{number // 1000 * 1000:07}.png"))
+        else:
+            path.parent.mkdir(parents=True)
+            path.write_bytes(picture(size=(8, 8)))
+    return folder
+
+
+def cpu_seconds(pid: int) -> float:
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return sum(process.cpu_times().user + process.cpu_times().system for process in family)
+
+
+def peak_megabytes(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def scale(count: int) -> float:
+    with fleet("blank") as batches:
+        source = tiny_pictures(batches.site.folder / "in", count)
+        roles = {
+            "dispatcher": batches.dispatcher.pid,
+            "Redis": batches.site.valkey.process.pid,
+            "worker": batches.worker.pid,
+        }
+        seconds, batch = timed(batches, source, task="blank")
+        used = ", ".join(f"{role} {cpu_seconds(pid):.0f}" for role, pid in roles.items())
+        again, second = timed(batches, source, task="blank")
+        assert batch["counts"]["succeeded"] == second["counts"]["reused"] == count
+        peaks = ", ".join(f"{role} {peak_megabytes(roles[role]):.0f} MB" for role in ("dispatcher", "Redis"))
+    print(
+        f"{count:,} inputs: {seconds:.1f} s, and {again:.1f} s to find them done; peaks: {peaks}; CPU seconds: {used}"
+    )
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["photos", "videos", "scale"])
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--count", type=int)
+    options = parser.parse_args()
+    if options.what == "photos":
+        photos(options.folder, options.count or 420)
+    elif options.what == "videos":
+        videos(options.folder, options.count or (30 if options.folder else 8))
+    else:
+        count = options.count or 1_000_000
+        print(f"ratio {1 / scale(count // 10) * scale(count):.1f}")
+
+
+if __name__ == "__main__":
+    main()
