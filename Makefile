@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export SRC LABELS PHOTOS
 
-.PHONY: install demo test lint bench openapi
+.PHONY: install demo test lint bench bench-batches openapi
 
 install: $(INSTALLED)
 
@@ -28,6 +28,11 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.queue
 	$(BIN)/python -m benchmarks.frames
 	$(BIN)/python -m benchmarks.embeddings "$${PHOTOS:?set PHOTOS to a folder of photos}"
+
+bench-batches: $(INSTALLED)
+	$(BIN)/python -m benchmarks.batches photos "$${PHOTOS:?set PHOTOS to a folder of photos}"
+	$(BIN)/python -m benchmarks.batches videos
+	$(BIN)/python -m benchmarks.batches scale
 
 openapi: $(INSTALLED)
 	$(BIN)/python -m tests.test_openapi > api/openapi.json

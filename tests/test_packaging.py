@@ -33,11 +33,15 @@ def python(code, **variables):
     ("code", "forbidden"),
     [
         ("from tests.test_openapi import document; document()", [*RUNTIMES, "av", "PIL"]),
-        ("import framequeue.cli.main, framequeue.cli.local, framequeue.cli.submit", [*RUNTIMES, *SERVICE, "numpy"]),
+        (
+            "import framequeue.cli.main, framequeue.cli.local, framequeue.cli.submit, framequeue.cli.batch",
+            [*RUNTIMES, *SERVICE, "numpy"],
+        ),
         ("import framequeue.workers.worker", [*RUNTIMES, "av", "fastapi"]),
+        ("import framequeue.dispatcher.dispatcher", [*RUNTIMES, "av", "PIL", "fastapi"]),
         (LOAD_SIGLIP, [*SERVICE, "av"]),
     ],
-    ids=["api", "client", "worker", "model"],
+    ids=["api", "client", "worker", "dispatcher", "model"],
 )
 def test_each_role_runs_without_the_others_libraries(code, forbidden):
     """A module set to None cannot be imported, as if it were not installed."""

@@ -1,11 +1,15 @@
 """The job state machine, against a real Valkey."""
 
 import time
+from collections import Counter
 
 import orjson
 import pytest
 
+from framequeue.jobs.batch import BatchRequest
 from framequeue.jobs.job import new_id
+from framequeue.store.batches import Batches, Item, LeaseLost, Plan
+from framequeue.store.outputs.manifest import Recipe
 from framequeue.store.records import NewJob, Outcome, Records
 
 ERROR = b'{"code":"x","message":"y"}'
@@ -153,3 +157,59 @@ def test_a_job_that_is_handed_back_keeps_its_place_and_its_tries(records):
     records.commit([Outcome(claim(records, room=1)[0], "released")])
     assert records.get(first)["attempts"] == b"0"
     assert claim(records, room=1)[0].id == first
+
+
+def batch_lease(records, items, cost=1):
+    """A batch with that many items queued, as its dispatcher holds it."""
+    recipe = Recipe(
+        task="echo", model="m", weights=None, revision=None, precision="auto", options={}, params={}, format="jsonl"
+    )
+    id, batches = f"batch_{new_id()}", Batches(records, 60)
+    batches.create(id, Plan(request=BatchRequest(source="", task="echo", out=id), recipe=recipe, owner=False), "", None)
+    lease = batches.claim()
+    lease.feed("echo", [Item(new_id(), cost, b"{}") for _ in range(items)])
+    return lease
+
+
+def test_batches_and_bulk_jobs_share_by_cost_and_a_latecomer_has_no_credit(records):
+    pictures = batch_lease(records, 200)
+    for _ in range(5):
+        claim(records)
+    videos = batch_lease(records, 200, cost=8)
+    for _ in range(50):
+        submit(records, priority="bulk")
+    served = Counter()
+    while served.total() < 120:
+        for taken in claim(records):
+            served[taken.lane] += taken.cost
+    assert served.keys() == {pictures.id, videos.id, "bulk"}
+    assert max(served.values()) - min(served.values()) <= 8
+
+
+def test_a_live_job_uses_the_spare_room_even_when_it_is_a_batchs_turn(records):
+    batch_lease(records, 5, cost=8)
+    for _ in range(12):
+        submit(records)
+    assert [x.lane for x in records.claim("m", 0, 16, spare=11).claims] == ["live"] * 11
+
+
+def test_a_long_video_is_told_when_to_give_way(records):
+    first = batch_lease(records, 1)
+    (held,) = claim(records)
+    assert records.save_pieces(held, {1: b"one"}, 10, {}) == "go"
+    batch_lease(records, 1)
+    assert records.save_pieces(held, {2: b"two"}, 10, {"model": 2}) == "share"
+    Batches(records, 60).steer(first.id, "pause")
+    assert records.save_pieces(held, {}, 0, {"model": 2}) == "stop"
+    reap(records)
+    records.save_pieces(held, {3: b"from a worker that has lost it"}, 0, {})
+    assert records.saved_pieces(held.id) == ({1: b"one", 2: b"two"}, {"model": 2})
+
+
+def test_a_dispatcher_that_lost_its_batch_can_do_nothing_to_it(records):
+    stale, batches = batch_lease(records, 1), Batches(records, 60)
+    batches.orphan_all()
+    assert batches.claim().id == stale.id
+    for duty in (lambda: stale.collect(1), lambda: stale.feed("echo", []), lambda: stale.settle("succeeded")):
+        with pytest.raises(LeaseLost):
+            duty()

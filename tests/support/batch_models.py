@@ -37,6 +37,8 @@ class Colours(Model):
         while params.gate and not Path(params.gate).exists():
             time.sleep(0.01)
         time.sleep(params.seconds)
+        if request.task == "embed" and not colour.any():
+            return {"embeddings": [colour], "warnings": ["it is black"]}
         if request.task == "embed":
             return {"embeddings": [colour / np.linalg.norm(colour)]}
         return {"text": f"<b>{colour.astype(int).tolist()}</b>", "colour": colour.astype(int), "pid": os.getpid()}

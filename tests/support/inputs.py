@@ -11,7 +11,8 @@ from PIL import Image
 
 from tests.support.servers import eventually
 
-REAL_MEDIA = Path(__file__).resolve().parents[3] / "shared" / "media" / "real"
+MEDIA = Path(__file__).resolve().parents[3] / "shared" / "media"
+REAL_MEDIA = MEDIA / "real"
 RED, GREEN, BLUE = [255, 0, 0], [0, 255, 0], [0, 0, 255]
 
 

@@ -6,6 +6,7 @@ import subprocess
 from contextlib import suppress
 
 import boto3
+import psutil
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -38,6 +39,10 @@ class S3Server:
 
     def keys(self, prefix):
         return {x["Key"] for x in self.client.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", [])}
+
+    def bytes_written(self):
+        """By the server's process, to its connections and files alike."""
+        return psutil.Process(self.process.pid).io_counters().write_chars
 
     def _takes_writes(self):
         with suppress(BotoCoreError, ClientError):

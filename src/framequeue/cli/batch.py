@@ -1,10 +1,12 @@
 """`framequeue batch` and `framequeue search`, and batches as people read them."""
 
 import base64
+import os
 import re
 import time
 from datetime import datetime
 from pathlib import Path
+from urllib.parse import quote
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -13,6 +15,7 @@ from framequeue.cli.output import note, printable
 from framequeue.client import Client
 from framequeue.jobs.batch import Batch, BatchRequest, Match
 from framequeue.jobs.errors import JobError
+from framequeue.jobs.names import named_kind
 from framequeue.jobs.request import Input
 from framequeue.jobs.wording import byte_size, duration, shown_address
 
@@ -30,9 +33,11 @@ def start(client: Client, request: BatchRequest, source: str) -> Batch:
     try:
         return client.start_batch(request)
     except JobError as error:
-        if error.code not in ("input_refused", "input_not_found") or not Path(source).is_file():
+        is_list = Path(source).is_file() and named_kind(source) not in ("image", "video")
+        if not is_list or error.code not in ("input_refused", "input_not_found"):
             raise
-    return client.start_batch(request.model_copy(update={"source": client.upload(Path(source))}))
+    uploaded = f"{client.upload(Path(source))}#{quote(os.fsencode(Path(source).name))}"
+    return client.start_batch(request.model_copy(update={"source": uploaded}))
 
 
 def _clock(moment: datetime) -> str:

@@ -18,6 +18,7 @@ from framequeue.store.batches import Plan
 from framequeue.store.outputs.manifest import ERRORS, MANIFEST, REPORT, RESULTS
 from framequeue.store.places import Found, open_place
 from framequeue.store.sources import Sources, as_owner, scheme
+from framequeue.tasks.batches import without_name
 
 PAGE, PAGE_SECONDS, PAGES_AHEAD = 1000, 0.25, 4
 LOOKUPS = 16
@@ -65,7 +66,10 @@ class Finder:
 
     def _read_list(self) -> Iterator[Found]:
         source = self._request.source
-        with self._sources.open(as_owner(source, self._owner)) as file, ThreadPoolExecutor(LOOKUPS) as pool:
+        with (
+            self._sources.open(as_owner(without_name(source), self._owner)) as file,
+            ThreadPoolExecutor(LOOKUPS) as pool,
+        ):
             entries = read_addresses(file, source, self._request.column)
             while some := list(islice(entries, 4 * LOOKUPS)):
                 yield from pool.map(self._look_up, some)

@@ -68,7 +68,7 @@ def _source_url(sources: Sources, url: str, owner: bool) -> str:
         sources.describe(as_owner(url, owner))
         return path.as_uri()
     if scheme(url) != "s3":
-        sources.check(url)
+        sources.check(without_name(url))
         return url
     place = open_place(sources, url, owner=owner)
     if list(islice(place.walk(), 1)):
@@ -77,6 +77,11 @@ def _source_url(sources: Sources, url: str, owner: bool) -> str:
         raise JobError("input_not_found", f"there is nothing under {place.url}")
     sources.describe(url)
     return url
+
+
+def without_name(source: str) -> str:
+    """An upload has no name of its own, so `upload://ID#list.csv` may say what kind of list it is."""
+    return source.partition("#")[0] if scheme(source) == "upload" else source
 
 
 def readable_url(uri: str, version: str, owner: bool) -> str:
