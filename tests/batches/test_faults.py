@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from contextlib import closing
 
 import numpy as np
 import pyarrow.parquet
@@ -13,7 +14,9 @@ from PIL import Image
 
 from framequeue.store.blobs import Changed
 from framequeue.store.places import ABSENT, open_place
+from framequeue.store.ranges import RangedFile
 from framequeue.store.sources import Sources, open_blobs
+from framequeue.workers.lending import Loan, readable
 from tests.batches.conftest import SMALL, start_fleet
 from tests.support.batches import colour, colours, counts, fill, lines, manifest, rows
 from tests.support.inputs import BLUE, GREEN, MEDIA, RED, picture, video
@@ -39,6 +42,10 @@ def s3(servers, tmp_path_factory):
         batches = start_fleet(site)
         batches.server = servers["minio"]
         yield batches
+
+
+def sources_of(site):
+    return Sources(site.settings, open_blobs(site.settings))
 
 
 def put(server, key, body):
@@ -150,22 +157,40 @@ def test_a_large_video_is_read_by_ranges(s3):
     assert 0 < s3.server.bytes_written() - before < len(content) / 2
 
 
-def test_a_large_video_that_changes_while_it_is_read_is_read_again(s3, log, gate):
-    put(s3.server, "swapped/film.mov", noisy_video([RED] * 60))
-    params = {"gate": str(gate.path), "log": str(log), "frames": 1, "segment_seconds": 6}
-    batch = s3.start("s3://media/swapped/", "s3://media/swapped-out", params=params)
-    eventually(lambda: lines(log))
-    put(s3.server, "swapped/film.mov", noisy_video([GREEN] * 54))
-    gate.open()
-    assert s3.finished(batch)["counts"] == counts(1)
-    assert [np.argmax(row["colour"]) for row in outcomes(s3.server, "swapped-out")[0]] == [1] * 9
+def test_a_decoder_never_gets_ranges_of_two_versions(s3):
+    put(s3.server, "swapped", content := os.urandom(4 * 2**20))
+    with sources_of(s3.site).open("s3://media/swapped") as remote, closing(Loan(remote)) as loan:
+        file = readable(loan.file, lambda: None)
+        file.seek(2**20 - 5)
+        assert (file.read(10), loan.settle() > 0) == (content[2**20 - 5 :][:10], True)
+        put(s3.server, "swapped", content[::-1])
+        file.seek(-10, os.SEEK_END)
+        with pytest.raises(OSError, match="could not fetch"):
+            file.read()
+        with pytest.raises(Changed):
+            loan.settle()
+
+
+def test_reading_a_remote_file_through_takes_few_requests_and_no_byte_twice():
+    content, fetched = os.urandom(100 * 2**20), []
+
+    def fetch(start, stop):
+        fetched.append(stop - start)
+        return content[start:stop]
+
+    with RangedFile(fetch, len(content)) as file:
+        for offset in (len(content) - 9, 50 * 2**20, 0):
+            file.seek(offset)
+            assert file.read(9) == content[offset : offset + 9]
+        assert b"".join(iter(lambda: file.read(2**16), b"")) == content[9:]
+    assert (sum(fetched), len(fetched) < 25) == (len(content), True)
 
 
 @pytest.mark.parametrize("kind", ["folder", "minio", "seaweedfs"])
 def test_a_write_replaces_only_the_version_that_it_names(servers, own_site, kind):
     own_site.values |= on(servers[kind]) if kind in servers else {}
     url = "s3://media/fenced" if kind in servers else own_site.folder.as_uri()
-    place = open_place(Sources(own_site.settings, open_blobs(own_site.settings)), url, owner=False)
+    place = open_place(sources_of(own_site), url, owner=False)
     first = place.write("a", io.BytesIO(b"first"), ABSENT)
     second = place.write("a", io.BytesIO(b"second"), first)
     for stale in (ABSENT, first):

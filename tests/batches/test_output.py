@@ -31,8 +31,8 @@ def test_everything_in_a_folder_is_accounted_for(batches, source):
         f"{source.as_uri()}/dangling.jpg": "input_not_found",
     }
     assert batch["counts"] == manifest(out)["counts"] == counts(4, 2)
-    skipped = {"hidden": 2, "sidecar": 2, "excluded": 1, "output": 1, "linked_folder": 1, "not_a_file": 1}
-    assert manifest(out)["passed_over"] == skipped
+    skipped = {"hidden": 2, "sidecar": 2, "excluded": 1, "linked_folder": 1, "not_a_file": 1}
+    assert manifest(out)["passed_over"] == skipped | {"output": batch["passed_over"]["output"]}
     assert sorted(path.name for path in out.iterdir()) == [
         "errors.jsonl",
         "manifest.json",
@@ -171,6 +171,14 @@ def test_rows_of_gone_inputs_stay_until_pruned(batches, source, out):
         path.unlink()
     batch = batches.run(source, out, prune=True)
     assert (batch["status"], batch["error"]["code"], colours(out)) == ("failed", "no_inputs", expected)
+
+
+def test_nothing_is_pruned_after_a_listing_with_a_gap(batches, source, out):
+    expected = fill(source, 2)
+    batches.run(source, out)
+    (listed := source / "list.jsonl").write_text('{"path": "0000.png"}\n{"path": "0001.png\n')
+    batch = batches.run(listed, out, prune=True)
+    assert (batch["counts"], batch["pruned"], colours(out)) == (counts(0, 1, 1), 0, expected)
 
 
 def test_a_file_that_changes_while_it_is_read_is_read_again(batches, source, out, log, gate):

@@ -67,6 +67,8 @@ def _deadline(batch: Batch) -> str | None:
 
 def follow(client: Client, batch: Batch) -> Batch:
     """Until it ends or pauses."""
+    if not batch.dry_run:
+        note(f"following {batch.id}; it goes on if you leave")
     console = Console(stderr=True)
     columns = (BarColumn(bar_width=24), TextColumn("{task.description}", markup=False))
     told: set[object] = set()
@@ -107,7 +109,8 @@ def _account(batch: Batch) -> list[str]:
     if not batch.finished_at:
         return [f"{batch.id}: {batch.status}: {_progress(batch)}"]
     outcomes = f"{counts.succeeded:,} succeeded, {counts.reused:,} reused, {counts.failed:,} failed"
-    lines = [f"{batch.id}: {batch.status}: {counts.total:,} inputs: {outcomes}"]
+    status = "finished with failures" if batch.status == "succeeded" and counts.failed else batch.status
+    lines = [f"{batch.id}: {status}: {counts.total:,} inputs: {outcomes}"]
     lines += [f"{batch.pending:,} were not done"] if batch.pending else []
     return lines + ([] if batch.error else [f"results and report.html are in {shown_address(batch.out)}"])
 
@@ -125,7 +128,7 @@ def print_batch(batch: Batch, *, as_json: bool) -> None:
         batch.error and batch.error.message,
         batch.waiting,
         _deadline(batch),
-        batch.failures and f"failed: {_by_name(batch.failures)}",
+        batch.failures and f"failed: {_by_name(batch.failures)}; errors.jsonl has each",
         batch.passed_over and f"passed over: {_by_name(batch.passed_over)}",
         batch.gone and f"{batch.gone:,} have gone from the source; their rows are kept until --prune",
         batch.pruned and f"{batch.pruned:,} had gone from the source, and their rows were dropped",

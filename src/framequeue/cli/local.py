@@ -129,7 +129,7 @@ def _runs_a_batch(notice: Notice, key: str | None) -> bool:
     """A command from another shell must not take away the credentials that a batch is using."""
     with suppress(JobError, SetupError):
         batches = Client(lambda: notice.location, key, local=True).batches()
-        return any(batch.status == "running" and not batch.waiting for batch in batches)
+        return any(batch.status == "running" for batch in batches)
     return False
 
 

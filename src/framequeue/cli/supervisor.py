@@ -46,7 +46,7 @@ class Supervisor:
 
     def _start(self, *role: str) -> Process:
         settings = self._settings
-        folders = [f"--allow={folder}" for folder in settings.allow]
+        folders = [f"--allow={folder}" for folder in settings.allow if folder.is_dir()]
         variables = {
             "FRAMEQUEUE_REDIS_URL": settings.redis_url,
             "FRAMEQUEUE_ALLOW_NETWORKS": ",".join(map(str, settings.allow_networks)),

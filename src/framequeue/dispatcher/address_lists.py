@@ -63,7 +63,7 @@ def _found(cell: Cell, source: str) -> Found:
         text.encode()  # JSON can spell half a character.
         return Found(_absolute(text, source), text)
     except ValueError as error:
-        return Found(place, "", error=JobError("invalid_input", f"line {cell.line}: {error}"))
+        return Found(place, "", error=JobError("invalid_input", f"line {cell.line}: {error}"), hides_inputs=True)
 
 
 def _absolute(text: str, source: str) -> str:

@@ -21,7 +21,7 @@ class Breaker:
     def note(self, error: JobError | None, tally: Tally) -> JobError | None:
         """Gives the reason to pause, if there is one."""
         self._recent.append(error.code if error else None)
-        if error is None or len(self._recent) < RECENT or (tally.listed and not tally.pending):
+        if error is None or len(self._recent) < RECENT:
             return None
         alike = self._recent.count(error.code)
         throughout = error.code != self._accepted and tally.failures[error.code] >= NEARLY_ALL * tally.counts.total

@@ -73,7 +73,7 @@ class Inventory:
         if stale_in:
             self._db.execute("INSERT INTO stale VALUES (?, ?)", [stale_in, found.uri])
         if found.error and found.error_is_final:
-            self._saw_everything &= not found.uri.endswith("/")
+            self._saw_everything &= not found.hides_inputs
             self.end(found.uri, found.error)
         else:
             self._db.execute("INSERT INTO todo VALUES (?, ?)", [found.uri, found.version])
@@ -108,7 +108,7 @@ class Inventory:
         return (dict(zip(("uri", "code", "message"), row, strict=True)) for row in rows)
 
     def prune(self) -> None:
-        """Not if a folder could not be listed: its files may all be there."""
+        """Not if part of the source could not be read: its inputs may all be there."""
         if self._saw_everything:
             self._db.execute(f"INSERT INTO stale SELECT part, uri {GONE}")
             self.tally.pruned, self.tally.gone = self.tally.gone, 0

@@ -54,7 +54,7 @@ class Finder:
         for found in open_place(self._sources, self._request.source, owner=self._owner).walk():
             if found.error and not found.name:
                 raise found.error
-            is_folder = found.error is not None and found.name.endswith("/")
+            is_folder = found.hides_inputs
             name = found.name.removesuffix("/") if is_folder else found.name
             reason = "output" if found.uri.startswith(self._output) else why_passed_over(name)
             reason = reason or self._unwanted(name, is_folder=is_folder)

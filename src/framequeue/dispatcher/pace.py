@@ -11,6 +11,7 @@ from framequeue.jobs.workers import WorkerInfo
 
 LATELY_SECONDS = 600
 LEAST_EVIDENCE_SECONDS = 3
+SURE_INPUTS = 64
 UNSTAFFED_PATIENCE_SECONDS = 30
 HISTORY_STEPS = 240
 STAGES = {"fetch": "fetch", "decode": "decode", "model_share": "model"}  # By the name of a job's timing.
@@ -76,8 +77,11 @@ class Pace:
             allowed = (self._batch.finish_by - now).total_seconds()
             if rate and allowed > 0:
                 forecast.workers_needed = max(1, math.ceil(tally.pending / rate / allowed))
-            stalled = rate == 0 or time.monotonic() - self._staffed_at > UNSTAFFED_PATIENCE_SECONDS
-            forecast.at_risk = stalled or (forecast.seconds_left or 0) > allowed
+            unstaffed = time.monotonic() - self._staffed_at > UNSTAFFED_PATIENCE_SECONDS
+            # The first results come in a burst, and a rate from part of that would raise a false alarm.
+            is_sure = self._ended >= SURE_INPUTS or time.monotonic() - self._samples[0].time > min(allowed / 20, 300)
+            late = (forecast.seconds_left or 0) > allowed
+            forecast.at_risk = unstaffed or (late and (is_sure or self._batch.dry_run))
         return forecast
 
     def _worker_rate(self, working: int) -> float | None:

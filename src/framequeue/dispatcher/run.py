@@ -39,7 +39,7 @@ def run(context: Context, params: Params) -> BatchStatus:
             if not busy:
                 time.sleep(POLL_SECONDS)
 
-        status = "succeeded" if inventory.complete and context.lease.status != "canceled" else context.lease.status
+        status = "succeeded" if inventory.complete and context.lease.status == "running" else context.lease.status
         if status == "running":
             return status  # What has ended stays in Redis for the next dispatcher.
         while _collect(context, window, output, inventory, breaker):

@@ -19,6 +19,7 @@ class Found(NamedTuple):
     passed_over: str | None = None
     error: JobError | None = None  # Why it could not be looked at.
     error_is_final: bool = True
+    hides_inputs: bool = False  # A folder or a line that could not be read, so the listing is not complete.
 
 
 class Opened(NamedTuple):

@@ -52,7 +52,7 @@ class FolderPlace(Place):
                     else:
                         yield self._found(below + entry.name, entry)
         except OSError as error:
-            yield self._unreadable(below, error)
+            yield self._unreadable(below, error)._replace(hides_inputs=True)
 
     def _found(self, name: str, entry: os.DirEntry[str]) -> Found:
         try:
