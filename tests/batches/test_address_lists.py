@@ -58,6 +58,11 @@ def test_a_bad_line_is_named_and_costs_no_other():
     assert found == [A, "line 2: it is not a JSON object or string", "line 3: it has no text in 'url'", B]
 
 
+def test_an_open_quote_does_not_lose_addresses_silently():
+    *_, last = read(f'url,size\n{A},1\ns3://b/2.jpg,"5 inch\ns3://b/3.jpg,2\n', "a.csv")
+    assert last.startswith("line 4: a quote that was left open")
+
+
 def test_two_columns_of_addresses_need_a_choice():
     table = f"small,large\ns3://t/1.jpg,{A}\n"
     with pytest.raises(JobError, match="small, large; name one with --column"):

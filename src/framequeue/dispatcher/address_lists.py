@@ -180,4 +180,8 @@ def _table_cells(sample: list[str], rest: Iterable[str], column: str | None, *, 
     at = names.index(_choose(columns, column))
     yield from (Cell(number, "", heading=True) for number, _ in first[:start])
     for number, row in chain(first[start:], rows):
-        yield Cell(number, "".join(row[at : at + 1]), heading=row == header)
+        later_lines = (line for cell in row for line in cell.split("\n")[1:])
+        if any(_likeness(text) for line in later_lines for text in line.split(delimiter)):
+            yield Cell(number, "", "a quote that was left open has swallowed the addresses above this line")
+        else:
+            yield Cell(number, "".join(row[at : at + 1]), heading=row == header)
