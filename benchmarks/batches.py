@@ -75,7 +75,7 @@ def photos(folder: Path, count: int) -> None:
     precision, step = ready_batch(entry)
 
     def loop() -> float:
-        began, steps = time.perf_counter(), count // BATCH // 4
+        began, steps = time.perf_counter(), count // BATCH // 6
         for _ in range(steps):
             step()
         return steps * BATCH / (time.perf_counter() - began)
@@ -174,7 +174,7 @@ def main() -> None:
     parser.add_argument("--count", type=int)
     options = parser.parse_args()
     if options.what == "photos":
-        photos(options.folder, options.count or 420)
+        photos(options.folder, options.count or 840)
     elif options.what == "videos":
         videos(options.folder, options.count or (30 if options.folder else 8))
     else:

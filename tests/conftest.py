@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support.inputs import Gate
+from tests.support.s3_servers import S3Server
 from tests.support.servers import Site
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -32,6 +33,13 @@ def api(shared_site):
     api = shared_site.listen("api")
     shared_site.worker(api)
     return api
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    """Real S3 servers, each with the bucket `pictures`."""
+    with Site(tmp_path_factory.mktemp("s3")) as site:
+        yield {kind: S3Server(site, kind, "pictures") for kind in ("minio", "seaweedfs")}
 
 
 @pytest.fixture

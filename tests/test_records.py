@@ -162,7 +162,7 @@ def test_a_job_that_is_handed_back_keeps_its_place_and_its_tries(records):
 def batch_lease(records, items, cost=1):
     """A batch with that many items queued, as its dispatcher holds it."""
     recipe = Recipe(
-        task="echo", model="m", weights=None, revision=None, precision="auto", options={}, params={}, format="jsonl"
+        task="echo", model="m", weights=None, revision=None, precision="auto", options=None, params={}, format="jsonl"
     )
     id, batches = f"batch_{new_id()}", Batches(records, 60)
     batches.create(id, Plan(request=BatchRequest(source="", task="echo", out=id), recipe=recipe, owner=False), "", None)

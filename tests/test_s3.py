@@ -7,14 +7,7 @@ import httpx
 import pytest
 
 from tests.support.inputs import BLUE, GREEN, RED, picture, video
-from tests.support.s3_servers import S3Server
 from tests.support.servers import Site, eventually
-
-
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("s3")) as site:
-        yield {kind: S3Server(site, kind, "pictures") for kind in ("minio", "seaweedfs")}
 
 
 @pytest.fixture(scope="module", params=[("minio", "seaweedfs"), ("seaweedfs", "minio")], ids=lambda pair: pair[0])

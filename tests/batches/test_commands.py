@@ -9,7 +9,9 @@ import pytest
 
 from framequeue.cli.deadlines import parse_deadline
 from framequeue.cli.local import running
+from framequeue.cli.output import print_job
 from framequeue.jobs.errors import SetupError
+from framequeue.jobs.job import Job
 from tests.support.batches import colours, counts, fill, lines, manifest
 from tests.support.inputs import BLUE, GREEN, MEDIA, RED, picture, video, web_server
 from tests.support.servers import Api, eventually, gone
@@ -125,3 +127,19 @@ def test_deadlines_are_on_the_users_clock(berlin, text, moment):
 def test_a_deadline_that_is_unclear_or_past_is_refused(berlin, text):
     with pytest.raises(SetupError, match="--finish-by"):
         parse_deadline(text, berlin)
+
+
+@pytest.mark.parametrize(
+    ("task", "result", "printed"),
+    [
+        ("caption", {"text": "A cat\x1b", "finish_reason": "length"}, "A cat\\x1b [cut short]"),
+        (
+            "score",
+            {"scores": [{"continuation": x, "logprob": -len(x)} for x in ("yes", "no")]},
+            "'no' -2.00, 'yes' -3.00",
+        ),
+    ],
+)
+def test_captions_and_scores_are_printed_plainly(capsys, task, result, printed):
+    print_job("a.jpg", Job.model_construct(task=task, result=result), as_json=False)
+    assert capsys.readouterr().out == f"a.jpg: {printed}\n"

@@ -18,16 +18,9 @@ from framequeue.store.ranges import RangedFile
 from framequeue.store.sources import Sources, open_blobs
 from framequeue.workers.lending import Loan, readable
 from tests.batches.conftest import SMALL, start_fleet
-from tests.support.batches import colour, colours, counts, fill, lines, manifest, rows
+from tests.support.batches import Batches, colour, colours, counts, fill, lines, manifest, rows
 from tests.support.inputs import BLUE, GREEN, MEDIA, RED, picture, video
-from tests.support.s3_servers import S3Server
 from tests.support.servers import Site, eventually
-
-
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("s3")) as site:
-        yield {kind: S3Server(site, kind, "media") for kind in ("minio", "seaweedfs")}
 
 
 def on(server):
@@ -49,11 +42,11 @@ def sources_of(site):
 
 
 def put(server, key, body):
-    server.client.put_object(Bucket="media", Key=key, Body=body)
+    server.client.put_object(Bucket="pictures", Key=key, Body=body)
 
 
 def get(server, key):
-    return server.client.get_object(Bucket="media", Key=key)["Body"].read()
+    return server.client.get_object(Bucket="pictures", Key=key)["Body"].read()
 
 
 def outcomes(server, prefix):
@@ -75,8 +68,8 @@ def test_every_input_has_one_outcome_whatever_is_killed(servers, own_site, log):
     own_site.values |= on(server)
     batches = start_fleet(own_site.start_valkey())
     request = {
-        "source": "s3://media/corpus",
-        "out": "s3://media/done",
+        "source": "s3://pictures/corpus",
+        "out": "s3://pictures/done",
         "params": {"frames": 2, "log": str(log), "seconds": 0.02},
     }
     batch = batches.start(**request)
@@ -96,7 +89,7 @@ def test_every_input_has_one_outcome_whatever_is_killed(servers, own_site, log):
     batch = batches.finished(batch, 120)
 
     results, errors = outcomes(server, "done")
-    assert sorted(row["uri"] for row in results + errors) == sorted(f"s3://media/{key}" for key in files)
+    assert sorted(row["uri"] for row in results + errors) == sorted(f"s3://pictures/{key}" for key in files)
     assert (
         batch["counts"] == json.loads(get(server, "done/manifest.json"))["counts"] == counts(len(results), len(errors))
     )
@@ -114,7 +107,7 @@ def test_every_input_has_one_outcome_whatever_is_killed(servers, own_site, log):
     assert sorted(lines(log)) == ["0 0 255", "255 0 0"]
     now, _ = outcomes(server, "done")
     assert len(now) == len({row["uri"] for row in now}) == len(results) + 1
-    assert {row["uri"][len("s3://media/") :]: row["colour"] for row in now}.items() >= changed.items()
+    assert {row["uri"][len("s3://pictures/") :]: row["colour"] for row in now}.items() >= changed.items()
 
 
 def test_awkward_keys_markers_and_an_output_inside_the_source(s3):
@@ -123,19 +116,41 @@ def test_awkward_keys_markers_and_an_output_inside_the_source(s3):
         put(s3.server, key, picture())
     put(s3.server, "odd/folder/", b"")
     for reused in (0, 4):
-        batch = s3.run("s3://media/odd", "s3://media/odd/out")
+        batch = s3.run("s3://pictures/odd", "s3://pictures/odd/out")
         assert (batch["counts"], batch["passed_over"]["folder_marker"]) == (counts(4 - reused, 0, reused), 1)
-    assert sorted(row["uri"] for row in outcomes(s3.server, "odd/out")[0]) == sorted(f"s3://media/{x}" for x in keys)
-    for source in ("s3://media/absent/", "s3://media/absent", "s3://absent/a/"):
-        assert s3.post(source, "s3://media/out").json()["code"] == "input_not_found"
+    assert sorted(row["uri"] for row in outcomes(s3.server, "odd/out")[0]) == sorted(f"s3://pictures/{x}" for x in keys)
+    for source in ("s3://pictures/absent/", "s3://pictures/absent", "s3://absent/a/"):
+        assert s3.post(source, "s3://pictures/out").json()["code"] == "input_not_found"
+
+
+def test_credentials_that_stop_working_pause_the_batch(servers, own_site, out):
+    for number in range(120):
+        put(servers["minio"], f"locked/{number}.png", picture())
+    own_site.values |= on(servers["minio"])
+    batches = Batches(own_site.start_valkey().listen("api"))
+    own_site.start("dispatcher")
+    own_site.values["s3_secret_key"] = "revoked"
+    worker = own_site.start("worker", "--model", "colours")
+    batch = batches.until(batches.start("s3://pictures/locked/", out), lambda now: now["status"] == "paused")
+    assert "SignatureDoesNotMatch" in batch["error"]["message"]
+    assert batches.steer(batch, "pause")["pending"] >= 40
+    assert "SignatureDoesNotMatch" in (out / "report.html").read_text()
+
+    worker.stop()
+    own_site.values |= on(servers["minio"])
+    own_site.start("worker", "--model", "colours")
+    batches.steer(batch, "resume")
+    assert (batches.finished(batch)["counts"], (out / "errors.jsonl").read_text()) == (counts(120), "")
 
 
 def test_an_object_that_changes_after_it_was_listed_has_its_new_version(s3, log, gate):
     for number in range(20):
         put(s3.server, f"changing/{number:02}.png", picture(RED))
-    batch = s3.start("s3://media/changing/", "s3://media/changed", params={"gate": str(gate.path), "log": str(log)})
+    batch = s3.start(
+        "s3://pictures/changing/", "s3://pictures/changed", params={"gate": str(gate.path), "log": str(log)}
+    )
     eventually(lambda: lines(log))
-    version = s3.server.client.put_object(Bucket="media", Key="changing/19.png", Body=picture(GREEN))["ETag"]
+    version = s3.server.client.put_object(Bucket="pictures", Key="changing/19.png", Body=picture(GREEN))["ETag"]
     gate.open()
     assert s3.finished(batch)["counts"] == counts(20)
     (row,) = (row for row in outcomes(s3.server, "changed")[0] if row["uri"].endswith("19.png"))
@@ -152,14 +167,14 @@ def test_a_large_video_is_read_by_ranges(s3):
     content = noisy_video([RED] * 50 + [BLUE] * 50)
     put(s3.server, "large/film.mov", content)
     before = s3.server.bytes_written()
-    job = s3.api.run({"url": "s3://media/large/film.mov"}, task="describe", params={"frames": 1, "start": 50})
+    job = s3.api.run({"url": "s3://pictures/large/film.mov"}, task="describe", params={"frames": 1, "start": 50})
     assert np.argmax(job["result"]["colour"]) == 2
     assert 0 < s3.server.bytes_written() - before < len(content) / 2
 
 
 def test_a_decoder_never_gets_ranges_of_two_versions(s3):
     put(s3.server, "swapped", content := os.urandom(4 * 2**20))
-    with sources_of(s3.site).open("s3://media/swapped") as remote, closing(Loan(remote)) as loan:
+    with sources_of(s3.site).open("s3://pictures/swapped") as remote, closing(Loan(remote)) as loan:
         file = readable(loan.file, lambda: None)
         file.seek(2**20 - 5)
         assert (file.read(10), loan.settle() > 0) == (content[2**20 - 5 :][:10], True)
@@ -189,7 +204,7 @@ def test_reading_a_remote_file_through_takes_few_requests_and_no_byte_twice():
 @pytest.mark.parametrize("kind", ["folder", "minio", "seaweedfs"])
 def test_a_write_replaces_only_the_version_that_it_names(servers, own_site, kind):
     own_site.values |= on(servers[kind]) if kind in servers else {}
-    url = "s3://media/fenced" if kind in servers else own_site.folder.as_uri()
+    url = "s3://pictures/fenced" if kind in servers else own_site.folder.as_uri()
     place = open_place(sources_of(own_site), url, owner=False)
     first = place.write("a", io.BytesIO(b"first"), ABSENT)
     second = place.write("a", io.BytesIO(b"second"), first)

@@ -38,6 +38,11 @@ def _describe(task: str, result: dict[str, Any]) -> str:
         starts = (", ".join(f"{x:.4f}" for x in vector[:SHOWN_NUMBERS]) for vector in result["embeddings"])
         size = len(result["embeddings"][0])
         return " | ".join(f"[{start}, ...]" for start in starts) + f" ({size} numbers; --json prints them all)"
+    if task == "caption" and "text" in result:
+        return str(result["text"]).strip() + (" [cut short]" if result.get("finish_reason") == "length" else "")
+    if task == "score" and "scores" in result:
+        ranking = sorted(result["scores"], key=lambda row: -row["logprob"])
+        return ", ".join(f"{row['continuation']!r} {row['logprob']:.2f}" for row in ranking)
     return json.dumps({name: value for name, value in result.items() if name != "segments"}, ensure_ascii=False)
 
 

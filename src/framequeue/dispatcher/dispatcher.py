@@ -14,7 +14,7 @@ from framequeue.tasks.routing import Router
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.2
 STOP_PATIENCE_SECONDS = 5
 
 

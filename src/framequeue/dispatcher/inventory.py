@@ -115,4 +115,6 @@ class Inventory:
 
     def take_stale(self, part: str) -> set[str]:
         """The inputs whose rows must leave a part."""
-        return {uri for (uri,) in self._db.execute("DELETE FROM stale WHERE part = ? RETURNING uri", [part])}
+        stale = {uri for (uri,) in self._db.execute("SELECT uri FROM stale WHERE part = ?", [part])}
+        self._db.execute("DELETE FROM stale WHERE part = ?", [part])
+        return stale

@@ -17,6 +17,8 @@ from framequeue.store.outputs.manifest import read_manifest
 from framequeue.store.places import open_place
 
 POLL_SECONDS = 0.05
+# While the workers have plenty to do, looking often only takes a laptop's cores from the model.
+STOCKED, STOCKED_POLL_SECONDS = 32, 0.25
 SAMPLE_INPUTS, SAMPLE_SECONDS = 32, 30
 
 
@@ -37,7 +39,7 @@ def run(context: Context, params: Params) -> BatchStatus:
             busy |= _collect(context, window, output, inventory, breaker)
             output.save_if_due()
             if not busy:
-                time.sleep(POLL_SECONDS)
+                time.sleep(STOCKED_POLL_SECONDS if len(window.in_flight) > STOCKED else POLL_SECONDS)
 
         status = "succeeded" if inventory.complete and context.lease.status == "running" else context.lease.status
         if status == "running":

@@ -7,7 +7,7 @@ from functools import lru_cache
 SIDECARS = {"xmp", "aae", "db", "ini", "thm", "lrv", "md", "srt", "vtt", "nfo", "log", "yaml", "yml", "toml"}
 SIDECARS |= {"tsv", "jsonl", "ndjson", "parquet", "xlsx", "md5", "sha256", "crc"}
 # Python's own table lacks these, or has them as something else, unless the host's adds them.
-KINDS = dict.fromkeys(("mkv", "m4v", "ts", "mts", "m2ts", "flv", "wmv", "mxf", "ogv", "3gp"), "video")
+KINDS = dict.fromkeys(("mkv", "m4v", "ts", "mts", "m2ts", "flv", "wmv", "mxf", "ogv", "3gp", "3gpp", "3g2"), "video")
 KINDS |= dict.fromkeys(("webp", "jfif", "avif", "heic", "heif"), "image")
 SYSTEM_FOLDERS = ("@eaDir", "__MACOSX", "$RECYCLE.BIN", "lost+found")
 

@@ -26,12 +26,18 @@ from framequeue.tasks.submission import MAX_RECORD_BYTES
 PIECES_IN_HAND = 4
 
 
+def _digest(value: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
 def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
     job = JobRequest(task=request.task, model=request.model, params=request.params, inputs=[Input(url="")])
     model, checked = router.route(job)
     entry = router.entry(model)
     recipe = Recipe(
-        **entry.model_dump(mode="json", include={"revision", "precision", "options"}),
+        revision=entry.revision,
+        precision=entry.precision,
+        options=_digest(entry.options)[:16] if entry.options else None,
         task=request.task,
         model=model,
         weights=entry.source,
@@ -53,7 +59,7 @@ def submit_batch(queue: Queue, router: Router, request: BatchRequest, once: str 
         wait_until_free(out, queue.batches.knows)
     check_output(out, read_manifest(out)[0], recipe, request.params, overwrite=request.overwrite)
     # "07:00" is another moment on another day, and the same command still.
-    digest = hashlib.sha256(json.dumps(request.model_dump(exclude={"finish_by"}), sort_keys=True).encode()).hexdigest()
+    digest = _digest(request.model_dump(exclude={"finish_by"}))
     return queue.batches.create(
         BATCH_PREFIX + new_id(), Plan(request=request, recipe=recipe, owner=owner), digest, once
     )

@@ -76,11 +76,13 @@ class Child:
         files: Sequence[BinaryIO] = (),
         silence: float | None,
         report: Report = lambda step: None,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> Any:
         """Kills the child if it shows no progress for `silence` seconds."""
         try:
             self._link.settimeout(silence)
             _send(self._link, (method, arguments), files)
+            meanwhile()
             while isinstance(reply := _receive(self._link)[0], _Progress):
                 report(reply.step)
         except TimeoutError:

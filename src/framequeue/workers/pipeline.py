@@ -27,7 +27,7 @@ from framequeue.workers.threads import Threads
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.1
 TURN_TICKS = 30  # How long a batch's video may keep its place while other work is due first.
 
 
@@ -45,6 +45,8 @@ class Pipeline:
         self._ready = Ready(entry.batch_size)
         self._readers = Threads()
         self._checkpoints = Checkpoints(queue.records, TURN_TICKS * queue.tick_seconds)
+        self._endings: list[tuple[Attempt, Ending, bytes]] = []
+        self._used: list[Piece] = []
         self._claiming = threading.Lock()
         self._closed = False
 
@@ -119,25 +121,33 @@ class Pipeline:
         while True:
             # A process that dies under unfinished pieces must be noticed by their next step.
             if not staying:
-                self._ready.wait(self._queue.tick_seconds)
+                if not self._ready.due:
+                    self._clear_up()
+                    self._ready.wait(self._queue.tick_seconds)
                 self._model.revive()
             joining = self._ready.take(sum(piece.places for piece in staying))
             if staying or joining:
                 staying = [piece for piece in self._step(staying, joining) if not piece.attempt.ended]
-            for piece in joining:
-                piece.release()
+            self._used += joining
+
+    def _clear_up(self) -> None:
+        """After a step. If there is a next one this waits until it has begun, so that a GPU does not stand idle."""
+        if self._endings:
+            self._ledger.end(*self._endings)
+        for piece in self._used:
+            piece.release()
+        self._endings, self._used = [], []
 
     def _step(self, staying: list[Piece], joining: list[Piece]) -> list[Piece]:
-        """Ends the attempts that this step completes, and gives the unfinished pieces."""
+        """Notes the attempts that this step ends, and gives the unfinished pieces."""
         try:
-            answers = self._model.run(staying, joining)
+            answers = self._model.run(staying, joining, meanwhile=self._clear_up)
         except ChildDied as death:
             attempts = {piece.attempt for piece in staying + joining}
             log.warning("the model %s on the jobs %s", death, [attempt.claim.id for attempt in attempts])
             ending: Ending = "crashed_model" if len(attempts) == 1 else "suspected"
             self._ledger.end(*((x, ending, failure(JobError("crashed", f"the model {death}"))) for x in attempts))
             return []
-        endings: list[tuple[Attempt, Ending, bytes]] = []
         unfinished = []
         for piece, answer in answers.items():
             attempt = piece.attempt
@@ -146,13 +156,11 @@ class Pipeline:
                 if answer.text and not piece.part:
                     self._drafts.offer(attempt.claim, answer.text)
             elif isinstance(answer, JobError):
-                endings.append((attempt, *failed(answer)))
+                self._endings.append((attempt, *failed(answer)))
             else:
                 attempt.results[piece.part] = answer
                 if attempt.complete:
-                    endings.append((attempt, "succeeded", b""))
+                    self._endings.append((attempt, "succeeded", b""))
                 else:
                     self._checkpoints.add(piece)
-        if endings:
-            self._ledger.end(*endings)
         return unfinished

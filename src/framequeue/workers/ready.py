@@ -34,6 +34,10 @@ class Ready:
                     self._due = 0
                     self._arrived.notify()
 
+    @property
+    def due(self) -> bool:
+        return bool(self._live or (self._bulk and self._due <= time.monotonic()))
+
     def wait(self, seconds: float) -> None:
         """Until there is a step to make. A live piece never waits for company."""
         with self._arrived:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
@@ -48,7 +49,7 @@ class Resident:
             self._child = Child(MODULE)
             self.load()
 
-    def run(self, staying: list[Piece], joining: list[Piece]) -> dict[Piece, Answer]:
+    def run(self, staying: list[Piece], joining: list[Piece], meanwhile: Callable[[], None]) -> dict[Piece, Answer]:
         """One step of the model. It forgets an unfinished piece that is not among `staying`."""
         began = time.perf_counter()
         answers: dict[int, Answer] = self._child.call(
@@ -57,6 +58,7 @@ class Resident:
             {id(piece): piece.work for piece in joining},
             files=[piece.memory for piece in joining if piece.memory],
             silence=self._settings.model_timeout,
+            meanwhile=meanwhile,
         )
         seconds = time.perf_counter() - began
         batch = staying + joining

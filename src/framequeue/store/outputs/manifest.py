@@ -3,7 +3,6 @@
 import secrets
 from datetime import UTC, datetime
 from io import BytesIO
-from typing import Any
 
 import orjson
 from pydantic import BaseModel, Field, JsonValue, ValidationError
@@ -26,7 +25,7 @@ class Recipe(BaseModel):
     weights: str | None
     revision: str | None
     precision: str
-    options: dict[str, Any]
+    options: str | None  # A digest of the catalog's, which may hold a plug-in's secrets.
     params: dict[str, JsonValue]  # With the defaults filled in.
     format: Format
 
