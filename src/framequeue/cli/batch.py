@@ -91,7 +91,8 @@ def follow(client: Client, batch: Batch) -> Batch:
                 note(outlook)
             time.sleep(POLL_SECONDS)
             batch = client.batch(batch.id)
-    return batch
+    # Pausing it again changes nothing, and returns once its output has been saved.
+    return client.steer(batch.id, "pause") if batch.status == "paused" else batch
 
 
 def _estimate(batch: Batch) -> list[str]:
