@@ -174,7 +174,7 @@ def main() -> None:
     parser.add_argument("--count", type=int)
     options = parser.parse_args()
     if options.what == "photos":
-        photos(options.folder, options.count or 840)
+        photos(options.folder, options.count or 630)
     elif options.what == "videos":
         videos(options.folder, options.count or (30 if options.folder else 8))
     else:
