@@ -31,15 +31,16 @@ from tests.support.servers import CACHE, Site
 MODEL = "siglip2-base"
 DAFT = ["daft==0.7.26", "torch==2.14.1", "torchvision==0.29.1", "transformers==5.27.1", "av", "pillow"]
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-LIVE_JOBS = 10
+LIVE_JOBS = 8
 
 
 @contextmanager
-def fleet(model: str) -> Iterator[Batches]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Site(Path(folder), allow="/", catalog=BATCH_CATALOG).start_valkey() as site,
-    ):
+def fleet(model: str, batch_size: int | None = None) -> Iterator[Batches]:
+    with tempfile.TemporaryDirectory() as folder, Site(Path(folder), allow="/", catalog=BATCH_CATALOG) as site:
+        if batch_size:
+            site.values["catalog"] = catalog = site.folder / "catalog.toml"
+            catalog.write_text(f"[models.{model}]\nbatch_size = {batch_size}")
+        site.start_valkey()
         batches = Batches(site.listen("api"))
         batches.site, batches.dispatcher = site, site.start("dispatcher")
         batches.worker = site.worker(batches.api, model, seconds=900)
@@ -67,7 +68,7 @@ def stages(batch: dict) -> str:
     return ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in batch["effort"]["stages"].items())
 
 
-def photos(folder: Path, count: int) -> None:
+def photos(folder: Path, count: int, batch_size: int | None) -> None:
     from benchmarks.ceilings import BATCH, ready_batch
     from benchmarks.embeddings import photo_sets
 
@@ -80,7 +81,7 @@ def photos(folder: Path, count: int) -> None:
             step()
         return steps * BATCH / (time.perf_counter() - began)
 
-    with fleet(MODEL) as batches:
+    with fleet(MODEL, batch_size) as batches:
         step()
         before = loop()
         seconds, batch = timed(batches, linked(batches.site.folder / "in", files, count), task="embed", model=MODEL)
@@ -96,7 +97,7 @@ def photos(folder: Path, count: int) -> None:
             time.sleep(number / LIVE_JOBS)
             waits.append(batches.api.run(files[0], task="embed", model=MODEL)["timings"]["total"])
         assert batches.get(batch)["pending"], "the batch ended first"
-        claimed = 2 * entry.batch_size / ready
+        claimed = 2 * (batch_size or entry.batch_size) / ready
         print(f"a live job meanwhile: {statistics.median(waits):.2f} s median, {max(waits):.2f} s at worst")
         print(f"the two model batches that a worker has claimed take {claimed:.2f} s")
 
@@ -172,9 +173,10 @@ def main() -> None:
     parser.add_argument("what", choices=["photos", "videos", "scale"])
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--count", type=int)
+    parser.add_argument("--batch-size", type=int, help="the model's, for photos")
     options = parser.parse_args()
     if options.what == "photos":
-        photos(options.folder, options.count or 630)
+        photos(options.folder, options.count or 630, options.batch_size)
     elif options.what == "videos":
         videos(options.folder, options.count or (30 if options.folder else 8))
     else:
