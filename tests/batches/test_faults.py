@@ -249,6 +249,7 @@ def test_a_batch_with_no_dispatcher_gives_way_to_a_new_one(own_site, source, out
     dead = batches.start(source, out)
     assert "no dispatcher" in dead["waiting"]
     time.sleep(1.1)
+    assert batches.start(source, out)["id"] == dead["id"]
     new = batches.start(source, out, format="jsonl")
     own_site.start("dispatcher")
     assert (batches.finished(dead)["error"]["code"], batches.finished(new)["counts"]) == ("replaced", counts(3))

@@ -41,14 +41,24 @@ local function resume(id)
   happened(id, 'resumed')
 end
 
+local function is_dead(id, lease)
+  local status, alive = about(id, 'status', 'alive')
+  return status == 'running' and alive + lease <= now
+end
+
+local function has_stopped(id, lease)
+  local status, interrupted = about(id, 'status', 'interrupted')
+  return status == 'paused' or (status == 'running' and interrupted) or is_dead(id, lease)
+end
+
 -- Gives the output to a batch, or else gives the batch that is using it.
 local function occupy(out, id, lease)
   local other = call('HGET', 'fq:outputs', out)
   if other and other ~= id then
-    local status, alive = about(other, 'status', 'alive')
-    if status == 'paused' or (status == 'running' and alive + lease > now) then return other end
-    if status == 'running' then
+    if is_dead(other, lease) then
       become(other, 'canceled', failure('replaced', 'it had no dispatcher, and ' .. id .. ' took its output'))
+    elseif about(other, 'status') ~= 'canceled' then
+      return other
     end
   end
   call('HSET', 'fq:outputs', out, id)
@@ -64,14 +74,14 @@ function operations.create_batch()
   local id, model, out, plan, digest, once, lease = take(), take(), take(), take(), take(), take(), take()
   local first = once ~= '' and call('GET', 'fq:once:batch:' .. once) or id
   if call('EXISTS', batch(first)) == 1 then return {about(first, 'digest') == digest and 'ok' or 'reused', first} end
-  local other = out ~= '' and occupy(out, id, lease)
-  if other then
+  local other = call('HGET', 'fq:outputs', out)
+  if other and about(other, 'digest') == digest and has_stopped(other, lease) then
     -- The same request, after a pause or a crash, means "go on".
-    local status, interrupted, other_digest = about(other, 'status', 'interrupted', 'digest')
-    if other_digest ~= digest or not (status == 'paused' or interrupted) then return {'busy', other} end
-    if status == 'paused' then resume(other) end
+    if about(other, 'status') == 'paused' then resume(other) end
     call('HSET', batch(other), 'plan', plan)
     id = other
+  elseif out ~= '' and occupy(out, id, lease) then
+    return {'busy', other}
   else
     call('HSET', batch(id), 'v', FORMAT, 'model', model, 'out', out, 'plan', plan, 'digest', digest,
       'created', now, 'alive', now)
