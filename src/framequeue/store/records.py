@@ -50,6 +50,10 @@ class Claim(NamedTuple):
     def live(self) -> bool:
         return self.lane == "live"
 
+    @property
+    def in_batch(self) -> bool:
+        return self.lane not in ("live", "bulk")
+
 
 class Claimed(NamedTuple):
     claims: list[Claim]

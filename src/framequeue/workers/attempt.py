@@ -8,7 +8,6 @@ from typing import BinaryIO
 
 import orjson
 
-from framequeue.jobs.batch import BATCH_PREFIX
 from framequeue.jobs.media import MediaInfo
 from framequeue.models import Params
 from framequeue.store.records import Claim
@@ -36,7 +35,7 @@ class Attempt:
     @property
     def resumable(self) -> bool:
         """Only a batch's input is known to be the same file at the next attempt."""
-        return bool(self.params.segment_seconds) and self.claim.lane.startswith(BATCH_PREFIX)
+        return bool(self.params.segment_seconds) and self.claim.in_batch
 
     @property
     def complete(self) -> bool:

@@ -66,7 +66,8 @@ class Resident:
             attempt.spent("model", seconds)
         places = sum(piece.places for piece in batch)
         for piece in batch:
-            piece.attempt.spent("model_share", seconds * piece.places / places)
+            if piece.attempt.claim.in_batch:  # For its report, which adds these up.
+                piece.attempt.spent("model_share", seconds * piece.places / places)
         kinds = Counter("text" if isinstance(x, str) else x.kind for piece in joining for x in piece.inputs)
         self._info.items = dict(kinds + Counter(self._info.items))
         self._info.batches += 1
