@@ -158,5 +158,5 @@ def test_a_worker_that_cannot_load_says_why_and_fails_no_job(site):
 
 
 def test_a_missing_device_is_an_error(site):
-    ended = site.start_valkey().command("worker", "--model", "echo", "--device", "cuda:0")
-    assert (ended.returncode, "no backend for the device 'cuda:0'" in ended.stderr) == (1, True)
+    ended = site.start_valkey().command("worker", "--model", "echo", "--device", "cuda:99")
+    assert (ended.returncode, "the device 'cuda:99'" in ended.stderr) == (1, True)

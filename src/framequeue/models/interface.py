@@ -44,11 +44,11 @@ class Params(BaseModel):
         return self
 
     @property
-    def zoom(self) -> int:
+    def picture_zoom(self) -> int:
         """By how much a picture is wanted larger than the model's `size`."""
         return 1
 
-    def places(self, rows: int) -> int:
+    def batch_places(self, rows: int) -> int:
         """How much of the model's batch size a request of so many pictures, frames and texts takes."""
         return rows
 

@@ -99,5 +99,5 @@ def new_item(batch: str, url: str, version: str, given_params: Any, params: Para
     id = hashlib.sha256(f"{batch} {version} {url}".encode()).hexdigest()[:32]
     spec = orjson.dumps({"inputs": [{"url": url}], "params": given_params})
     if address_kind(url) != "video":
-        return Item(id, params.places(1), spec)
-    return Item(id, params.places(params.frames) * (PIECES_IN_HAND if params.segment_seconds else 1), spec)
+        return Item(id, params.batch_places(1), spec)
+    return Item(id, params.batch_places(params.frames) * (PIECES_IN_HAND if params.segment_seconds else 1), spec)

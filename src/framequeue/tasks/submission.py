@@ -58,7 +58,7 @@ def new_job(
         task=request.task,
         model=model,
         priority=request.priority,
-        cost=params.places(sum(_cost(given, params, by_url) for given in request.inputs)),
+        cost=params.batch_places(sum(_cost(given, params, by_url) for given in request.inputs)),
         ttl_microseconds=max(1, microseconds(request.ttl)) if request.ttl else 0,
         spec=spec,
         metadata=metadata,

@@ -69,7 +69,7 @@ class Piece:
 
     @cached_property
     def places(self) -> int:
-        return self.attempt.params.places(self.rows)
+        return self.attempt.params.batch_places(self.rows)
 
     @property
     def work(self) -> Work:

@@ -112,7 +112,7 @@ class Reader:
         return Order(
             size=self._model.size,
             keeps_shape=self._model.keeps_shape,
-            zoom=params.zoom,
+            zoom=params.picture_zoom,
             resample=params.resample or self._model.resample,
             exact=self._exact,
             accepts=params.accepts,

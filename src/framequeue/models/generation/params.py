@@ -17,10 +17,10 @@ class PromptParams(Params):
     max_tiles: int = Field(1, ge=1, le=64)
 
     @property
-    def zoom(self) -> int:
+    def picture_zoom(self) -> int:
         return math.ceil(math.sqrt(self.max_tiles))
 
-    def places(self, rows: int) -> int:
+    def batch_places(self, rows: int) -> int:
         """A batch is of answers in the making, so an ordinary video takes no more of it than a picture."""
         return math.ceil(rows / FRAMES_A_PLACE)
 
