@@ -36,6 +36,7 @@ class QueuelessWorker:
             end=None,
             keyframes=False,
             segment_seconds=None,
+            done=frozenset(),
         )
 
     def close(self) -> None:
@@ -43,7 +44,7 @@ class QueuelessWorker:
 
     def _decode(self, jpeg: bytes) -> BinaryIO:
         pixels = shared_memory()
-        with shared_memory() as file, self._decoders.borrow() as decoder:
+        with shared_memory() as file, self._decoders.borrow(live=False) as decoder:
             file.write(jpeg)
             file.flush()
             decoder.call("read", self._order, files=[file, pixels], silence=60)
