@@ -56,7 +56,7 @@ def speaks_msgpack(scope: Scope) -> bool:
     if not scope["path"].startswith("/compat/") or scope["path"].endswith("/generate"):
         return False
     model = scope["path"].split("/")[2]
-    tasks = next((x.tasks for x in scope["app"].state.service.router.models() if x.name == model), [])
+    tasks: list[str] = next((x.tasks for x in scope["app"].state.service.router.models() if x.name == model), [])
     return "embed" in tasks or "caption" not in tasks
 
 
