@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export SRC LABELS PHOTOS
 
-.PHONY: install demo test lint bench bench-batches openapi
+.PHONY: install demo test test-all lint bench bench-batches openapi
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py "$$SRC" "$$LABELS"
 
 test: $(INSTALLED)
+	$(BIN)/pytest -m 'not slow'
+
+test-all: $(INSTALLED)
 	$(BIN)/pytest
 
 lint: $(INSTALLED)
