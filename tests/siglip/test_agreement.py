@@ -27,7 +27,9 @@ def upright(path) -> Image.Image:
         return media.read()
 
 
-@pytest.mark.parametrize("model", ["siglip-base", "siglip2-base", pytest.param("siglip-so400m", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model", ["siglip-base", "siglip2-base", pytest.param("siglip-so400m", marks=pytest.mark.slow)]
+)
 def test_agreement(service, model):
     subjects = json.loads((REAL_MEDIA / "labels.json").read_text())["labels"]
     photos = [REAL_MEDIA / name for name in subjects if name.startswith("photos/")]

@@ -1,15 +1,13 @@
 """/v1/search"""
 
 import asyncio
-from contextlib import suppress
+import time
 
-import orjson
 from fastapi import APIRouter
 from pydantic import BaseModel
-from redis import RedisError
 
 from framequeue.api.batches import IsOwner
-from framequeue.api.service import Served, Service, unfinished
+from framequeue.api.service import Served, Service
 from framequeue.jobs.batch import BatchRequest, Match, SearchRequest
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.request import Input, JobRequest
@@ -51,14 +49,11 @@ async def _embed(service: Service, recipe: Recipe, query: Input) -> list[float]:
     params = {name: value for name, value in recipe.params.items() if name not in SAMPLING}
     async with service.intake() as intake:
         id = await service.submit(JobRequest(task="embed", model=recipe.model, inputs=[query], params=params), intake)
-    try:
-        record = await service.record(id, QUERY_SECONDS)
-        if unfinished(record):
+    deadline = time.monotonic() + QUERY_SECONDS
+
+    async def check_time() -> None:
+        if time.monotonic() > deadline:
             raise PassingError("not_ready", f"no worker of {recipe.model} has taken the query")
-        if record["status"] != b"succeeded":
-            raise JobError(**orjson.loads(record.get("error", b'{"code": "canceled", "message": "it was canceled"}')))
-        vector: list[float] = orjson.loads(await service.outcome(record))["result"]["embeddings"][0]
-        return vector
-    finally:
-        with suppress(JobError, RedisError):
-            await asyncio.to_thread(service.queue.delete, id)
+
+    vector: list[float] = (await service.answer(id, check_time))["embeddings"][0]
+    return vector

@@ -2,18 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
+import orjson
 from fastapi import Depends, Request
+from redis import RedisError
 
 from framequeue.api import views
 from framequeue.api.guard import Activity
 from framequeue.api.intake import Intake
 from framequeue.api.waiters import Waiters
 from framequeue.catalog import load_catalog
-from framequeue.jobs.errors import JobError
+from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.job import UNFINISHED
 from framequeue.jobs.request import JobRequest
 from framequeue.jobs.workers import WorkerInfo
@@ -91,9 +93,24 @@ class Service:
                 left = deadline - time.monotonic()
                 if not unfinished(record) or left <= 0 or self.waiters.closing:
                     return record
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(left):
-                        await woken.wait()
+                try:
+                    await asyncio.wait_for(woken.wait(), left)
+                except TimeoutError:
+                    deadline = 0  # The loop's coarser clock may ring a moment early.
+
+    async def answer(self, id: str, give_up: Callable[[], Awaitable[None]]) -> Any:
+        """Waits for the result of a job that only its request knows, and deletes the job. `give_up` may raise."""
+        try:
+            while unfinished(record := await self.record(id, wait=2)):
+                if self.waiters.closing:
+                    raise PassingError("interrupted", "the server is stopping; send the request again")
+                await give_up()
+            if record["status"] != b"succeeded":
+                raise JobError(**orjson.loads(record.get("error", b'{"code":"canceled","message":"canceled"}')))
+            return orjson.loads(await self.outcome(record))["result"]
+        finally:
+            with suppress(JobError, RedisError):
+                await asyncio.to_thread(self.queue.delete, id)
 
     async def workers(self) -> list[WorkerInfo]:
         if time.monotonic() - self._workers_read_at > WORKERS_FRESH_SECONDS:

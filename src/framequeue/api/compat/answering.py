@@ -1,13 +1,11 @@
 """What the protocols share: a request becomes an ordinary job, which is deleted once it is answered."""
 
-import asyncio
 from typing import Annotated, Any
 
-import orjson
 from fastapi import Depends, Request
 
 from framequeue.api.intake import Intake
-from framequeue.api.service import Served, Service, unfinished
+from framequeue.api.service import Served, Service
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.request import Input, JobRequest
@@ -32,16 +30,11 @@ class Asking:
         return await self.service.submit(job, intake)
 
     async def result(self, id: str) -> Any:
-        service = self.service
-        try:
-            while unfinished(record := await service.record(id, wait=2)):
-                if service.waiters.closing or await self.request.is_disconnected():
-                    raise PassingError("interrupted", "the request was interrupted; send it again")
-            if record["status"] != b"succeeded":
-                raise JobError(**orjson.loads(record.get("error", b'{"code":"canceled","message":"canceled"}')))
-            return orjson.loads(await service.outcome(record))["result"]
-        finally:
-            await asyncio.to_thread(service.queue.delete, id)
+        return await self.service.answer(id, self._check_client)
+
+    async def _check_client(self) -> None:
+        if await self.request.is_disconnected():
+            raise PassingError("interrupted", "the request was interrupted; send it again")
 
 
 async def _asking(model: str, request: Request, service: Served) -> Asking:
