@@ -71,7 +71,10 @@ def test_score_picks_the_subject_among_four(service):
     requests = {}
     for path, label in labels.items():
         choices = [label, *random.Random(label).sample(sorted(set(labels.values()) - {label}), 3)]
-        requests[path] = {"prompt": "What is in this picture?", "continuations": [x.capitalize() for x in choices]}
+        requests[path] = {
+            "prompt": "What is the main subject of this photo? Answer briefly.",
+            "continuations": [x.capitalize() for x in choices],
+        }
     best = {
         path.name: max(range(4), key=lambda index: result["scores"][index]["logprob"])
         for path, result in results(service, requests, "score").items()
