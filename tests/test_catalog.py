@@ -50,6 +50,7 @@ def test_a_users_entry_can_take_over_a_task(tmp_path):
     assert {x.name: x.default_for for x in models if x.default_for} == {
         "siglip2-base": ["classify"],
         "siglip-base": ["embed"],
+        "smolvlm2-500m": ["caption", "score"],
     }
 
 
@@ -60,7 +61,7 @@ def test_a_users_entry_can_take_over_a_task(tmp_path):
         ("[a]\nclass = 'x:Y'", r"\[models.NAME\]"),
         ("[models.a]\nsource = 'x'", "models.a.class: Field required"),
         ("[models.siglip-base]\nbatchsize = 3", "batchsize: unknown field"),
-        ("[models.siglip-base]\nprecision = 'int4'", "'auto' or 'exact'"),
+        ("[models.siglip-base]\nprecision = 'int4'", "'auto', 'exact', '8bit' or '4bit'"),
         ("[models.'a b']\nclass = 'x:Y'", "'a b' must be"),
         ("[models.a]\nclass = 'absent:Y'", "cannot import absent:Y"),
         ("[models.a]\nclass = 'json:JSONDecoder'", "must be a framequeue Model"),
