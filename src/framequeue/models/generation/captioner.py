@@ -68,6 +68,7 @@ class Captioner(Model):
         if not (context := self.options.context or context):
             raise SetupError(f"model {self.entry.name}: set the length of its context, as `options.context`")
         self.facts["context"] = self._context = context
+        # Whether an answer goes on from the prompt's own tokens, and so shares the context with them.
         self._sees_prompt = not model.config.is_encoder_decoder
         self._engine = start_engine(self, model, folder, backend)
 

@@ -22,9 +22,6 @@ class Read:
 
 
 class Decoder(ABC):
-    sees_prompt: bool
-    """Whether an answer goes on from the prompt's own tokens."""
-
     shares_steps = True
     """Whether its cache is plain keys and values, which sequences of any lengths can share."""
 
@@ -69,8 +66,6 @@ class Decoder(ABC):
 
 
 class Causal(Decoder):
-    sees_prompt = True
-
     def __init__(self, model: Any, device: str) -> None:
         super().__init__(model, device)
         kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
@@ -110,8 +105,6 @@ class Causal(Decoder):
 
 
 class EncoderDecoder(Decoder):
-    sees_prompt = False
-
     def history(self, prompt: Prompt) -> list[int]:
         return [self.model.generation_config.decoder_start_token_id]
 
