@@ -55,7 +55,7 @@ def test_rows_keep_their_text_as_the_cache_moves(checkpoint, monkeypatch, make, 
 
 
 def test_a_canceled_job_leaves_and_a_failed_step_starts_again(opt, monkeypatch):
-    kept, canceled = (prepare(opt, picture(opt, x), temperature=1, max_new_tokens=12) for x in range(2))
+    kept, canceled = (prepare(opt, picture(opt, x), temperature=1, seed=x, max_new_tokens=12) for x in range(2))
     (expected,) = finish(opt, [kept])
     for _ in range(3):
         assert all(isinstance(reply, Unfinished) for reply in opt.run([canceled, kept]))
