@@ -2,15 +2,29 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
+from framequeue.cli.options import (
+    Allow,
+    Data,
+    Host,
+    Json,
+    Key,
+    ModelName,
+    Param,
+    Port,
+    Url,
+    Wait,
+    open_client,
+    read_settings,
+)
+
 if TYPE_CHECKING:
     from framequeue.client import Client
     from framequeue.jobs.batch import Action, Batch
-    from framequeue.settings import Settings
 
 app = typer.Typer(
     help="A fast, self-hosted job queue for vision models.",
@@ -19,38 +33,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Url = Annotated[str | None, Option(help="The service (FRAMEQUEUE_URL). By default, a local one is used or started.")]
-Key = Annotated[str | None, Option(help="The service's key (FRAMEQUEUE_KEY).")]
-Data = Annotated[Path | None, Option(help="The folder that holds jobs and uploads (FRAMEQUEUE_DATA).")]
-Json = Annotated[bool, Option("--json", help="Print a line of JSON for each item.")]
-Host = Annotated[str, Option(help="Any address but loopback needs FRAMEQUEUE_KEY.")]
-Port = Annotated[int, Option(min=0, max=65535)]
-Allow = Annotated[
-    list[Path] | None, Option(exists=True, file_okay=False, help="A folder that callers may name as a file: address.")
-]
-ModelName = Annotated[str | None, Option(help="By default, the catalog's model for the task.")]
-Param = Annotated[list[str] | None, Option(help="NAME=VALUE, where VALUE is JSON or plain text.")]
-Wait = Annotated[bool, Option(help="Show its progress until it ends. The batch goes on either way.")]
-
-
-def _settings(**options: Any) -> "Settings":
-    from pydantic import ValidationError
-
-    from framequeue.jobs.errors import SetupError
-    from framequeue.settings import Settings
-
-    try:
-        return Settings(**{name: value for name, value in options.items() if value})
-    except ValidationError as error:
-        faults = (f"FRAMEQUEUE_{str(fault['loc'][0]).upper()}: {fault['msg']}" for fault in error.errors())
-        raise SetupError("; ".join(faults)) from None
-
-
-def _client(url: str | None, key: str | None, data: Path | None) -> "Client":
-    from framequeue.cli.local import connect
-
-    return connect(_settings(url=url, key=key, data=data))
 
 
 @app.command()
@@ -65,7 +47,7 @@ def serve(
     """Run everything on this machine."""
     from framequeue.cli.serve import serve
 
-    serve(_settings(data=data, allow=allow), host, port, model or [], on_demand=on_demand)
+    serve(read_settings(data=data, allow=allow), host, port, model or [], on_demand=on_demand)
 
 
 @app.command()
@@ -79,7 +61,7 @@ def api(
     """Run the HTTP API alone, on FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
     from framequeue.cli.roles import run_api
 
-    run_api(_settings(data=data, allow=allow), host, port, model or [])
+    run_api(read_settings(data=data, allow=allow), host, port, model or [])
 
 
 @app.command()
@@ -92,7 +74,7 @@ def worker(
     """Run one model's worker, on FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
     from framequeue.cli.roles import run_worker
 
-    run_worker(_settings(data=data, allow=allow), model, device)
+    run_worker(read_settings(data=data, allow=allow), model, device)
 
 
 @app.command()
@@ -100,7 +82,7 @@ def dispatcher(data: Data = None, allow: Allow = None) -> None:
     """Run batches, on FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
     from framequeue.cli.roles import run_dispatcher
 
-    run_dispatcher(_settings(data=data, allow=allow))
+    run_dispatcher(read_settings(data=data, allow=allow))
 
 
 @app.command()
@@ -123,7 +105,7 @@ def submit(
 
     sources = gather_sources(files or [], text or [])
     fields = {"task": task, "model": model, "params": parse_params(param or []), "priority": priority, "ttl": ttl}
-    if not submit_all(_client(url, key, data), sources, fields, wait=wait, as_json=as_json):
+    if not submit_all(open_client(url, key, data), sources, fields, wait=wait, as_json=as_json):
         raise typer.Exit(1)
 
 
@@ -171,7 +153,7 @@ def batch(
         prune=prune,
         dry_run=dry_run,
     )
-    client = _client(url, key, data)
+    client = open_client(url, key, data)
     started = start(client, request, source)
     if wait or as_json:
         _show_batch(client, started, wait=wait, as_json=as_json)
@@ -202,7 +184,7 @@ def batches(url: Url = None, key: Key = None, data: Data = None, as_json: Json =
     """List the newest batches."""
     from framequeue.cli.batch import print_batches
 
-    print_batches(_client(url, key, data).batches(), as_json=as_json)
+    print_batches(open_client(url, key, data).batches(), as_json=as_json)
 
 
 @app.command()
@@ -218,7 +200,7 @@ def status(
     from framequeue.cli.output import print_job
     from framequeue.jobs.batch import BATCH_PREFIX
 
-    client = _client(url, key, data)
+    client = open_client(url, key, data)
     if id.startswith(BATCH_PREFIX):
         _show_batch(client, client.batch(id), wait=watch, as_json=as_json)
     else:
@@ -232,15 +214,15 @@ def cancel(id: str, url: Url = None, key: Key = None, data: Data = None, as_json
     from framequeue.jobs.batch import BATCH_PREFIX
 
     if id.startswith(BATCH_PREFIX):
-        _steer(_client(url, key, data), id, "cancel", as_json=as_json)
+        _steer(open_client(url, key, data), id, "cancel", as_json=as_json)
     else:
-        print_job(id, _client(url, key, data).cancel(id), as_json=as_json)
+        print_job(id, open_client(url, key, data).cancel(id), as_json=as_json)
 
 
 @app.command()
 def pause(id: str, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """Pause a batch."""
-    _steer(_client(url, key, data), id, "pause", as_json=as_json)
+    _steer(open_client(url, key, data), id, "pause", as_json=as_json)
 
 
 @app.command()
@@ -248,7 +230,7 @@ def resume(
     id: str, wait: Wait = True, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False
 ) -> None:
     """Let a paused batch go on."""
-    _steer(_client(url, key, data), id, "resume", wait=wait, as_json=as_json)
+    _steer(open_client(url, key, data), id, "resume", wait=wait, as_json=as_json)
 
 
 @app.command()
@@ -256,7 +238,7 @@ def retry(
     id: str, wait: Wait = True, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False
 ) -> None:
     """Run a batch that has ended again, for its failures and whatever else has no rows."""
-    _steer(_client(url, key, data), id, "retry", wait=wait, as_json=as_json)
+    _steer(open_client(url, key, data), id, "retry", wait=wait, as_json=as_json)
 
 
 @app.command()
@@ -277,7 +259,7 @@ def search(
     if (text is None) == (image is None):
         raise typer.BadParameter("give either a text or --image")
     request = SearchRequest(out=address(out), query=query_input(text, image), limit=limit)
-    print_matches(_client(url, key, data).search(request), as_json=as_json)
+    print_matches(open_client(url, key, data).search(request), as_json=as_json)
 
 
 @app.command()
@@ -286,7 +268,7 @@ def models(url: Url = None, key: Key = None, data: Data = None, as_json: Json = 
     from framequeue.cli.local import known_models
     from framequeue.cli.output import print_models
 
-    print_models(known_models(_settings(url=url, key=key, data=data)), as_json=as_json)
+    print_models(known_models(read_settings(url=url, key=key, data=data)), as_json=as_json)
 
 
 @app.command()

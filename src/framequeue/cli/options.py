@@ -1,0 +1,42 @@
+"""What commands share. `--help` imports this and every command's module, so anything heavy is imported on use."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from framequeue.client import Client
+    from framequeue.settings import Settings
+
+Url = Annotated[str | None, Option(help="The service (FRAMEQUEUE_URL). By default, a local one is used or started.")]
+Key = Annotated[str | None, Option(help="The service's key (FRAMEQUEUE_KEY).")]
+Data = Annotated[Path | None, Option(help="The folder that holds jobs and uploads (FRAMEQUEUE_DATA).")]
+Json = Annotated[bool, Option("--json", help="Print a line of JSON for each item.")]
+Host = Annotated[str, Option(help="Any address but loopback needs FRAMEQUEUE_KEY.")]
+Port = Annotated[int, Option(min=0, max=65535)]
+Allow = Annotated[
+    list[Path] | None, Option(exists=True, file_okay=False, help="A folder that callers may name as a file: address.")
+]
+ModelName = Annotated[str | None, Option(help="By default, the catalog's model for the task.")]
+Param = Annotated[list[str] | None, Option(help="NAME=VALUE, where VALUE is JSON or plain text.")]
+Wait = Annotated[bool, Option(help="Show its progress until it ends. The batch goes on either way.")]
+
+
+def read_settings(**options: Any) -> "Settings":
+    from pydantic import ValidationError
+
+    from framequeue.jobs.errors import SetupError
+    from framequeue.settings import Settings
+
+    try:
+        return Settings(**{name: value for name, value in options.items() if value})
+    except ValidationError as error:
+        faults = (f"FRAMEQUEUE_{str(fault['loc'][0]).upper()}: {fault['msg']}" for fault in error.errors())
+        raise SetupError("; ".join(faults)) from None
+
+
+def open_client(url: str | None, key: str | None, data: Path | None) -> "Client":
+    from framequeue.cli.local import connect
+
+    return connect(read_settings(url=url, key=key, data=data))
