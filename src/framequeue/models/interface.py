@@ -11,9 +11,10 @@ from framequeue.backends.base import Array, Backend
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import Kind
-from framequeue.jobs.request import MAX_FRAMES
+from framequeue.jobs.request import MAX_FRAMES, Input
 
 Resample = Literal["bicubic", "bilinear", "lanczos"]
+InputKind = Kind | Literal["image_ids"]
 Result = dict[str, Any]
 Item = TypeVar("Item")
 
@@ -28,7 +29,8 @@ class Params(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    accepts: ClassVar[tuple[Kind, ...]] = ("image", "video")
+    accepts: ClassVar[tuple[InputKind, ...]] = ("image", "video")
+    gives_pictures: ClassVar[bool] = False  # A batch refuses such a task, since its output has no place for them.
 
     frames: int = Field(10, ge=1, le=MAX_FRAMES)
     start: float = Field(0, ge=0)
@@ -47,6 +49,11 @@ class Params(BaseModel):
     def picture_zoom(self) -> int:
         """By how much a picture is wanted larger than the model's `size`."""
         return 1
+
+    def check_inputs(self, inputs: Sequence[Input]) -> None:
+        """Raises a `JobError`, at submit, if the job's inputs do not go with these parameters."""
+        if not inputs:
+            raise JobError("invalid_request", "inputs: give at least one file, address or text")
 
     def batch_places(self, rows: int) -> int:
         """How much of the model's batch size a request of so many pictures, frames and texts takes."""

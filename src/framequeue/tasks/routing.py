@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from framequeue.catalog import Entry, find_entry
 from framequeue.jobs.errors import JobError, SetupError, explain
-from framequeue.jobs.request import JobRequest
+from framequeue.jobs.request import Input, JobRequest
 from framequeue.jobs.workers import ModelInfo
 from framequeue.models import Model, Params
 
@@ -55,9 +55,16 @@ class Router:
         return model, params
 
 
+def _kinds(given: Input) -> list[str]:
+    """What an input may turn out to be."""
+    if given.urls:
+        return ["video"] if given.frames else ["image", "video"]
+    return ["image_ids"] if given.text is None else ["text"]
+
+
 def _check_inputs(request: JobRequest, params: Params) -> None:
     for index, given in enumerate(request.inputs):
-        kinds = ["text"] if given.text is not None else ["video"] if given.frames else ["image", "video"]
+        kinds = _kinds(given)
         if not any(kind in params.accepts for kind in kinds):
             message = f"input {index} is {' or '.join(kinds)}; {request.task} takes {' or '.join(params.accepts)}"
             raise JobError("invalid_input", message)
@@ -65,3 +72,4 @@ def _check_inputs(request: JobRequest, params: Params) -> None:
             raise JobError("invalid_params", "start, end and segment_seconds need times, which ready-cut frames lack")
     if params.segment_seconds and len(request.inputs) > 1:
         raise JobError("invalid_params", "segment_seconds takes one input; send a job for each video")
+    params.check_inputs(request.inputs)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import Kind, MediaInfo
-from framequeue.models.interface import Params, Resample, Unfinished
+from framequeue.models.interface import InputKind, Params, Resample, Unfinished
 
 
 class Loaded(NamedTuple):
@@ -24,7 +24,7 @@ class Order:
     zoom: int
     resample: Resample
     exact: bool  # Decode at full size, although a smaller one would look the same to the model.
-    accepts: tuple[Kind, ...]
+    accepts: tuple[InputKind, ...]
     frames_left: int
     frames: int
     start: float
