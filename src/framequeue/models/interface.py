@@ -50,6 +50,11 @@ class Params(BaseModel):
         """By how much a picture is wanted larger than the model's `size`."""
         return 1
 
+    @property
+    def inlines_pictures(self) -> bool:
+        """Whether the result holds its pictures as data addresses, and not as addresses to fetch."""
+        return False
+
     def check_inputs(self, inputs: Sequence[Input]) -> None:
         """Raises a `JobError`, at submit, if the job's inputs do not go with these parameters."""
         if not inputs:
@@ -118,4 +123,4 @@ class Model(ABC):
 
     @abstractmethod
     def run(self, batch: list[Any]) -> Sequence[Result | Unfinished | JobError]:
-        """One answer for each item, in order. A result holds JSON values or NumPy arrays."""
+        """One answer for each item, in order. A result holds JSON values, NumPy arrays or Pillow images."""

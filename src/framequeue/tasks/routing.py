@@ -40,13 +40,15 @@ class Router:
             for name, entry in self._catalog.items()
         ]
 
-    def route(self, request: JobRequest) -> tuple[str, Params]:
+    def route(self, request: JobRequest, *, in_batch: bool = False) -> tuple[str, Params]:
         task = request.task
         if task not in self._defaults:
             raise JobError("unknown_task", f"there is no task {task!r}; there are {', '.join(self._defaults)}")
         model = self.entry(request.model or self._defaults[task]).name
         if task not in self._tasks[model]:
             raise JobError("unknown_task", f"{model} cannot {task}; it can {', '.join(self._tasks[model])}")
+        if in_batch and self._tasks[model][task].gives_pictures:
+            raise JobError("unknown_task", f"a batch has no place for the pictures of {task}; submit jobs instead")
         try:
             params = self._tasks[model][task].model_validate(request.params)
         except ValidationError as error:

@@ -11,6 +11,7 @@ import orjson
 from framequeue.jobs.media import MediaInfo
 from framequeue.models import Params
 from framequeue.store.records import Claim
+from framequeue.store.results import take_pictures
 from framequeue.tasks.submission import Spec
 from framequeue.workers.lending import Loan
 from framequeue.workers.pieces import Segment, Shown, Work
@@ -44,13 +45,17 @@ class Attempt:
     def spent(self, stage: str, seconds: float) -> None:
         self.timings[stage] = round(self.timings.get(stage, 0) + seconds, 6)
 
-    def outcome(self) -> bytes:
-        """The job's `result` and `media`, as a JSON object."""
-        result, *parts = (orjson.loads(self.results[part]) for part in range(len(self.segments) + 1))
+    def outcome(self) -> tuple[bytes, list[bytes]]:
+        """The job's `result` and `media`, as a JSON object, and the pictures whose addresses it has."""
+        results = [self.results[part] for part in range(len(self.segments) + 1)]
+        pictures: list[bytes] = []
+        if not (self.params.inlines_pictures or self.claim.in_batch):  # A batch's jobs go, and their files with them.
+            results = [take_pictures(self.claim.id, result, pictures) for result in results]
+        result, *parts = map(orjson.loads, results)
         if parts:
             result["segments"] = [x._asdict() | part for x, part in zip(self.segments, parts, strict=True)]
         media = [vars(info) for info in self.media]
-        return orjson.dumps({"result": self.params.finish(result), "media": media})
+        return orjson.dumps({"result": self.params.finish(result), "media": media}), pictures
 
 
 @dataclass(eq=False)

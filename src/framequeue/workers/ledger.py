@@ -9,6 +9,7 @@ from redis import RedisError
 
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.store.records import Claim, Ending, Outcome, failure
+from framequeue.store.results import delete_result, has_pictures, put_result
 from framequeue.tasks.grouping import Grouper
 from framequeue.tasks.queue import Queue
 from framequeue.workers.attempt import Attempt
@@ -94,18 +95,16 @@ class Ledger:
         with self._changed:
             for outcome in outcomes:
                 del self._held[outcome.claim]
-        for key in unused:
+        for pointer in unused:
             with suppress(JobError):
-                self._queue.blobs.delete(key)
+                delete_result(self._queue.blobs, pointer)
 
     def _succeed(self, attempt: Attempt) -> tuple[Ending, bytes]:
         try:
-            outcome = attempt.outcome()
-            if len(outcome) <= LARGEST_RESULT_IN_REDIS:
+            outcome, pictures = attempt.outcome()
+            if len(outcome) <= LARGEST_RESULT_IN_REDIS and not any(map(has_pictures, attempt.results.values())):
                 return "succeeded", outcome
-            # The token in the name keeps an attempt that has lost its claim off the winner's file.
-            key = f"results/{attempt.claim.id}.{attempt.claim.token}.json"
-            self._queue.blobs.put(key, outcome)
-            return "stored", key.encode()
+            claim = attempt.claim
+            return "stored", put_result(self._queue.blobs, claim.id, claim.token, outcome, pictures).encode()
         except Exception as error:
             return failed(model_fault(error, f"job {attempt.claim.id}: its result could not be finished"))

@@ -1,5 +1,6 @@
 """The child process in which the model stays resident."""
 
+import io
 import logging
 import math
 import mmap
@@ -8,17 +9,21 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
+from PIL import Image
 
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models import Frames, Request, Unfinished
 from framequeue.settings import Settings
+from framequeue.store.results import inline_picture
 from framequeue.workers.child import Report, answer_calls
 from framequeue.workers.faults import model_fault
 from framequeue.workers.pieces import Answer, Loaded, Shown, Work
 
 log = logging.getLogger(__name__)
+
+PNG_EFFORT = 3  # Of 9. The device waits meanwhile.
 
 
 def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
@@ -36,6 +41,14 @@ def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
     return Request(work.task, work.params, inputs)
 
 
+def _plain(value: Any) -> Any:
+    """For pictures, and the arrays that orjson does not take itself because they are not contiguous."""
+    if not isinstance(value, Image.Image):
+        return value.tolist()
+    value.save(png := io.BytesIO(), "PNG", compress_level=PNG_EFFORT)
+    return orjson.Fragment(inline_picture(png.getvalue()))
+
+
 def _encode(result: Any) -> Answer:
     if isinstance(result, Unfinished):
         return result
@@ -43,8 +56,7 @@ def _encode(result: Any) -> Answer:
         return model_fault(result)
     if not isinstance(result, dict):
         raise TypeError(f"`run` must give a dict for each item, not a {type(result).__name__}")
-    # orjson takes contiguous arrays itself, and hands the others to `default`.
-    return orjson.dumps(result, default=lambda array: array.tolist(), option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.dumps(result, default=_plain, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 class Host:
