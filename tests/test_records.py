@@ -97,7 +97,7 @@ def test_claims_go_by_cost(records):
         submit(records, cost=cost)
     claimed = records.claim("m", 16, 16)
     assert [x.cost for x in claimed.claims] == [8, 8]
-    assert (claimed.room_needed, claimed.wake_another) == (1, True)
+    assert (claimed.room_needed, claimed.wake_another) == (1, ["m"])
 
 
 def test_live_jobs_go_first_and_bulk_does_not_starve(records):

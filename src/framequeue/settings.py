@@ -1,10 +1,10 @@
 """Every setting, read from FRAMEQUEUE_* environment variables."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import Field, IPvAnyNetwork, PositiveFloat, PositiveInt, SecretStr, field_validator
+from pydantic import Field, IPvAnyNetwork, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 
@@ -42,9 +42,14 @@ class Settings(BaseSettings):
     retry_seconds: PositiveFloat = 2
     decode_timeout: PositiveFloat = 120
     model_timeout: PositiveFloat = 600
+    stall_seconds: PositiveFloat = 120
+    drain_seconds: NonNegativeFloat = 90
     idle_exit_seconds: PositiveFloat = 60
     batch_window: PositiveInt = 2048
     part_rows: PositiveInt = 20_000
+
+    log_format: Literal["text", "json"] = "text"
+    health_folder: Path | None = None
 
     @field_validator("allow", "allow_networks", mode="before")
     @classmethod

@@ -114,7 +114,7 @@ class Service:
 
     async def workers(self) -> list[WorkerInfo]:
         if time.monotonic() - self._workers_read_at > WORKERS_FRESH_SECONDS:
-            self._workers = (await asyncio.to_thread(self.queue.records.overview)).workers
+            self._workers = (await asyncio.to_thread(self.queue.fleet.overview)).workers
             self._workers_read_at = time.monotonic()
         return self._workers
 

@@ -19,7 +19,8 @@ def _why_waiting(record: Record, workers: list[WorkerInfo]) -> str:
     model = record["model"].decode()
     if "setback" in record:
         return f"it will be tried again after a fault: {orjson.loads(record['setback'])['message']}"
-    return why_waiting(model, workers) or f"it is in the queue of {model}"
+    hardware = record.get("queue", b"").decode().partition("@")[2]
+    return why_waiting(model, workers, hardware or None) or f"it is in the queue of {model}"
 
 
 def summary(id: str, record: Record, workers: list[WorkerInfo]) -> dict[str, Any]:

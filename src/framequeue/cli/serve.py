@@ -40,9 +40,9 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
         networks = settings.allow_networks + ([] if settings.key else LOOPBACK)
         settings = settings.model_copy(update={"redis_url": valkey.url, "allow_networks": networks})
         service = Service(settings, models, owner_token=secrets.token_hex(16))
-        records = service.queue.records
-        for worker in records.overview().workers:  # Left by a `serve` that was killed.
-            records.announce(worker, leaving=True)
+        records, fleet = service.queue.records, service.queue.fleet
+        for worker in fleet.overview().workers:  # Left by a `serve` that was killed.
+            fleet.announce(worker, leaving=True)
         service.queue.batches.orphan_all()
         supervisor = Supervisor(settings, records, [model.name for model in service.router.models()], models)
         started.callback(supervisor.stop)
@@ -72,7 +72,7 @@ def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervis
         while not server.should_exit:
             valkey.keep_running()
             with suppress(RedisError):
-                overview = service.queue.records.overview()
+                overview = service.queue.fleet.overview()
                 supervisor.tend(overview)
                 backlog = any(overview.backlogs.get(model) for model in supervisor.catalog)
                 if backlog or overview.in_progress or overview.batches or activity.open_requests:

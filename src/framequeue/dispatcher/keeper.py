@@ -135,7 +135,7 @@ class Keeper:
         context = self._context
         model = context.record.batch.model
         with self._reporting:
-            workers = [worker for worker in self._queue.records.overview().workers if worker.model == model]
+            workers = [worker for worker in self._queue.fleet.overview().workers if worker.model == model]
             forecast = context.pace.forecast(context.tally, workers, moving=moving)
             waiting = why_waiting(model, workers) if context.tally.pending and context.pace.moving else None
             if context.setback:

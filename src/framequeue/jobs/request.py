@@ -4,6 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
+from framequeue.jobs.workers import Hardware
+
 MAX_INPUTS = 256
 MAX_FRAMES = 1024
 
@@ -37,6 +39,7 @@ class JobRequest(BaseModel):
 
     task: str
     model: str | None = Field(None, description="By default, the catalog's model for the task.")
+    hardware: Hardware | None = Field(None, description="By default, any of the model's workers may take it.")
     inputs: list[Input] = Field(min_length=1, max_length=MAX_INPUTS)
     params: dict[str, JsonValue] = {}
     priority: Priority = "live"

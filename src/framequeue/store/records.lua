@@ -9,13 +9,14 @@
 --   fq:deadlines               zset    queued with a TTL, by when they expire
 --   fq:leases                  zset    running, by when the lease ends
 --   fq:models                  set     every model that has had a job
+--   fq:outcomes                hash    how many jobs have ended, by 'MODEL STATUS CODE'
 --   fq:overtaken               hash    by model, the cost of live jobs claimed since a bulk job last was
 --   fq:once:KEY                string  the job that an idempotency key made, and its request's digest
---   fq:workers                 hash    what each worker last announced; fq:heartbeats says until when it holds
 --   framequeue.MODEL           list    Celery's queue, only read here
 --   fq:finished                channel ids of jobs that have just ended or been deleted
 --
--- batches.lua and dispatch.lua follow this file, in one script.
+-- A job that asks for a kind of hardware has a `queue`, MODEL@HARDWARE, which is a model of its own in these keys.
+-- batches.lua, fleet.lua and dispatch.lua follow this file, in one script.
 -- Times are microseconds on Redis's clock, so that workers' clocks do not matter.
 
 local FORMAT = 1
@@ -54,6 +55,16 @@ local function backlog(model)
 end
 local function needs_waking(model) return backlog(model) > 0 and call('LLEN', 'framequeue.' .. model) == 0 end
 
+-- When the queue's oldest job was submitted, if it has any.
+local function oldest(model)
+  local first
+  for _, lane in ipairs({'live', 'bulk', unpack(call('ZRANGE', lanes(model), 0, -1))}) do
+    local created = tonumber(call('ZRANGE', pending(model, lane), 0, 0, 'WITHSCORES')[2])
+    if created then first = math.min(created, first or created) end
+  end
+  return first
+end
+
 -- A newcomer starts level with the lane that has been served least.
 local function open_lane(model, lane)
   call('ZADD', lanes(model), 'NX', call('ZRANGE', lanes(model), 0, 0, 'WITHSCORES')[2] or 0, lane)
@@ -78,8 +89,8 @@ local function holds(id, token)
 end
 
 local function unindex(id)
-  local model, priority, batch = fields(id, 'model', 'priority', 'batch')
-  call('ZREM', pending(model, batch or priority), id)
+  local model, queue, priority, batch = fields(id, 'model', 'queue', 'priority', 'batch')
+  call('ZREM', pending(queue or model, batch or priority), id)
   for _, index in ipairs({'fq:delayed', 'fq:deadlines', 'fq:leases'}) do call('ZREM', index, id) end
   call('DEL', pieces(id))
 end
@@ -87,7 +98,9 @@ end
 local function finish(id, status, ...)
   unindex(id)
   call('HSET', job(id), 'status', status, 'finished', now, ...)
-  local batch = fields(id, 'batch')
+  local batch, model, fault = fields(id, 'batch', 'model', 'error')
+  local code = status == 'failed' and string.match(fault, '"code":"([%w_]+)"') or ''
+  call('HINCRBY', 'fq:outcomes', model .. ' ' .. status .. ' ' .. code, 1)
   if batch then call('RPUSH', ended_items(batch), id) else ended[#ended + 1] = id end
 end
 
@@ -97,11 +110,12 @@ end
 
 -- A job that comes back keeps its place in the queue.
 local function enqueue(id, delay)
-  local model, priority, batch, created, deadline = fields(id, 'model', 'priority', 'batch', 'created', 'deadline')
+  local model, queue, priority, batch, created, deadline =
+    fields(id, 'model', 'queue', 'priority', 'batch', 'created', 'deadline')
   if delay then
     call('ZADD', 'fq:delayed', now + delay, id)
   else
-    call('ZADD', pending(model, batch or priority), created, id)
+    call('ZADD', pending(queue or model, batch or priority), created, id)
   end
   if deadline then call('ZADD', 'fq:deadlines', deadline, id) end
 end
@@ -175,6 +189,8 @@ function operations.submit()
     elseif call('EXISTS', job(id)) == 0 then
       call('HSET', job(id), 'v', FORMAT, 'status', 'queued', 'task', task, 'model', model, 'priority', priority,
         'cost', cost, 'spec', spec, 'metadata', metadata, 'blobs', blobs, 'created', now, 'attempts', 0)
+      local name = string.match(model, '(.*)@')
+      if name then call('HSET', job(id), 'model', name, 'queue', model) end
       if ttl > 0 then call('HSET', job(id), 'deadline', now + ttl) end
       if once ~= '' then call('SET', 'fq:once:' .. once, id .. ':' .. digest, 'EX', IDEMPOTENCY_SECONDS) end
       call('ZADD', 'fq:jobs', 0, id)
@@ -193,17 +209,16 @@ end
 -- Takes jobs, in order, while their cost fits in `room`. One that must run alone costs the whole window;
 -- any other costs half of it at most, so that the next can be decoded meanwhile.
 -- Live jobs may use `spare` as well, so that a worker that is full of bulk work still takes them.
--- Gives the jobs, the room that the next one needs (0 if there is none), and whether to wake another worker.
-function operations.claim()
-  local model, token, lease = take(), take(), take()
-  local room, window, spare = tonumber(take()), tonumber(take()), tonumber(take())
+-- Adds to `jobs`. Gives the room that the next one needs (0 if there is none), and the room and spare that are left.
+local function claim_from(model, jobs, token, lease, room, window, spare)
   local overtaken = tonumber(call('HGET', 'fq:overtaken', model) or 0)
-  local overtaken_before, jobs, needed = overtaken, {}, 0
+  local overtaken_before, needed = overtaken, 0
   open_lane(model, 'bulk')
 
   -- Whether the job has left the queue.
   local function claim(id, lane, waiting_lane)
-    local whole_cost, alone, deadline, task, spec = fields(id, 'cost', 'alone', 'deadline', 'task', 'spec')
+    local whole_cost, alone, deadline, task, spec, created =
+      fields(id, 'cost', 'alone', 'deadline', 'task', 'spec', 'created')
     if deadline and tonumber(deadline) <= now then
       expire(id)
       return true
@@ -226,7 +241,7 @@ function operations.claim()
     call('ZADD', 'fq:leases', now + lease, id)
     call('HSET', job(id), 'status', 'running', 'token', token, 'started', now)
     call('HINCRBY', job(id), 'attempts', 1)
-    jobs[#jobs + 1] = {id, cost, task, spec, lane}
+    jobs[#jobs + 1] = {id, cost, task, spec, lane, now - created}
     return true
   end
 
@@ -239,7 +254,26 @@ function operations.claim()
       or (live and (not bulk_first or spare > 0) and claim(live, 'live', lane))
   until not moved
   if overtaken ~= overtaken_before then call('HSET', 'fq:overtaken', model, overtaken) end
-  return {jobs, needed, needs_waking(model) and 1 or 0}
+  return needed, room, spare
+end
+
+-- Of a model's queue and that of the worker's hardware, the one with the older job has the first call on the room.
+-- Gives the jobs, the room that the next one needs, and the queues for which another worker should be woken.
+function operations.claim()
+  local model, token, lease = take(), take(), take()
+  local room, window, spare = tonumber(take()), tonumber(take()), tonumber(take())
+  local own, weights = take(), take()
+  local queues, jobs, needed, asleep = {model}, {}, 0, {}
+  if weights ~= '' and (call('HGET', 'fq:weights', model) or weights) ~= weights then return {jobs, needed, asleep} end
+  local since = own ~= model and call('SISMEMBER', 'fq:models', own) == 1 and oldest(own)
+  if since then table.insert(queues, since <= (oldest(model) or since) and 1 or 2, own) end
+  for _, queue in ipairs(queues) do
+    local wanted
+    wanted, room, spare = claim_from(queue, jobs, token, lease, needed > 0 and math.min(room, 0) or room, window, spare)
+    if needed == 0 then needed = wanted end
+    if needs_waking(queue) then asleep[#asleep + 1] = queue end
+  end
+  return {jobs, needed, asleep}
 end
 
 -- Keeps segments' results for the job's next attempt, and charges their cost to its batch's lane.

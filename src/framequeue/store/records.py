@@ -12,11 +12,11 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from framequeue.jobs.errors import JobError
-from framequeue.jobs.workers import WorkerInfo
+from framequeue.jobs.workers import WorkerInfo, queue_of
 from framequeue.settings import Settings
 
 SOCKET_TIMEOUT = 5
-SCRIPT = ("records.lua", "batches.lua", "dispatch.lua")
+SCRIPT = ("records.lua", "batches.lua", "fleet.lua", "dispatch.lua")
 
 Record = dict[str, bytes]
 Ending = Literal["succeeded", "stored", "failed", "retry", "suspected", "crashed_decoder", "crashed_model", "released"]
@@ -27,7 +27,7 @@ class NewJob(NamedTuple):
 
     id: str
     task: str
-    model: str
+    model: str  # Or MODEL@HARDWARE.
     priority: str
     cost: int
     ttl_microseconds: int
@@ -45,6 +45,7 @@ class Claim(NamedTuple):
     task: str
     spec: bytes
     lane: str  # "live", "bulk", or the id of its batch.
+    waited: float = 0  # Seconds since it was submitted.
 
     @property
     def live(self) -> bool:
@@ -58,7 +59,7 @@ class Claim(NamedTuple):
 class Claimed(NamedTuple):
     claims: list[Claim]
     room_needed: int  # For the next job; 0 when the queue is empty.
-    wake_another: bool
+    wake_another: list[str]  # The queues that have jobs left, and no wake-up waiting.
 
 
 @dataclass(frozen=True)
@@ -115,13 +116,17 @@ class Records:
         ids, asleep = self.run("submit", *(value for job in jobs for value in job))
         return _names(ids), _names(asleep)
 
-    def claim(self, model: str, room: int, window: int, spare: int = 0) -> Claimed:
-        token = secrets.token_hex(8)
-        jobs, needed, wake = self.run("claim", model, token, self._lease, room, window, spare)
+    def claim(
+        self, model: str, room: int, window: int, spare: int = 0, hardware: str | None = None, weights: str = ""
+    ) -> Claimed:
+        """Gives nothing to weights other than those that the model's workers have announced."""
+        token, own = secrets.token_hex(8), queue_of(model, hardware)
+        jobs, needed, wake = self.run("claim", model, token, self._lease, room, window, spare, own, weights)
         claims = [
-            Claim(id.decode(), token, cost, task.decode(), spec, lane.decode()) for id, cost, task, spec, lane in jobs
+            Claim(id.decode(), token, cost, task.decode(), spec, lane.decode(), waited / 1e6)
+            for id, cost, task, spec, lane, waited in jobs
         ]
-        return Claimed(claims, needed, bool(wake))
+        return Claimed(claims, needed, _names(wake))
 
     def renew(self, claims: Sequence[Claim]) -> list[Claim]:
         """Extends the leases, and gives the claims that no longer hold."""

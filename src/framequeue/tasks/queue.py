@@ -13,6 +13,7 @@ from redis import RedisError
 from framequeue.jobs.errors import JobError
 from framequeue.settings import Settings
 from framequeue.store.batches import Batches
+from framequeue.store.fleet import Fleet
 from framequeue.store.records import NewJob, Records
 from framequeue.store.sources import Sources, open_blobs
 from framequeue.tasks.app import DRAIN, celery_app, queue_name
@@ -25,11 +26,13 @@ class Queue:
     def __init__(self, settings: Settings) -> None:
         self.records = Records(settings)
         self.batches = Batches(self.records, settings.lease_seconds)
+        self.fleet = Fleet(self.records, settings.lease_seconds)
         self.blobs = open_blobs(settings)
         self.sources = Sources(settings, self.blobs)
         self.celery = celery_app(settings)
         self._lease_seconds = settings.lease_seconds
         self.tick_seconds = min(1, settings.lease_seconds / 5)
+        self.swept_at = time.monotonic()
 
     def submit(self, job: NewJob) -> Future[str]:
         """Resolves once the job is on disk, to its id or that of the first job with its idempotency key."""
@@ -78,15 +81,15 @@ class Queue:
 
     def sweep_until(self, stop: threading.Event) -> None:
         """Expires, retries and reaps jobs, and makes up for lost wake-ups. Any number of these may run."""
-        in_touch_since = last_sweep = time.monotonic()
+        in_touch_since = self.swept_at = time.monotonic()
         while not stop.wait(self.tick_seconds):
             # After an outage or a suspend every lease looks expired: living workers get time to renew theirs.
-            if time.monotonic() - last_sweep > 2.5 * self.tick_seconds:
+            if time.monotonic() - self.swept_at > 2.5 * self.tick_seconds:
                 in_touch_since = time.monotonic()
             try:
                 asleep = self.records.sweep(reap=time.monotonic() - in_touch_since > self._lease_seconds / 2)
             except RedisError:
                 in_touch_since = time.monotonic()
                 continue
-            last_sweep = time.monotonic()
+            self.swept_at = time.monotonic()
             self.wake(asleep)

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.names import address_kind
 from framequeue.jobs.request import Input, JobRequest
+from framequeue.jobs.workers import queue_of
 from framequeue.models import Params
 from framequeue.store.records import NewJob, microseconds
 from framequeue.store.sources import STORED
@@ -56,7 +57,7 @@ def new_job(
     return NewJob(
         id=id,
         task=request.task,
-        model=model,
+        model=queue_of(model, request.hardware),
         priority=request.priority,
         cost=params.batch_places(sum(_cost(given, params, by_url) for given in request.inputs)),
         ttl_microseconds=max(1, microseconds(request.ttl)) if request.ttl else 0,
@@ -71,5 +72,6 @@ def new_job(
 def _digest(request: JobRequest, files: dict[str, StoredFile]) -> str:
     """The same for the same request, whatever the order of its JSON keys or its form's boundary."""
     inputs = [[x.text, x.url is None, [files[u].digest if u in files else u for u in x.urls]] for x in request.inputs]
-    content = request.model_dump(exclude={"inputs"}) | {"inputs": inputs}
+    content = request.model_dump(exclude={"inputs"} if request.hardware else {"inputs", "hardware"})
+    content["inputs"] = inputs
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
