@@ -1,6 +1,7 @@
 """Which GPU a worker takes and which engine it chooses there, on any host."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,6 +68,18 @@ def test_a_device_that_is_not_there_is_an_error(host, gpus, visible, device, mes
     host(gpus, visible)
     with pytest.raises(SetupError, match=message):
         open_backend(entry, settings, print)
+
+
+@pytest.mark.parametrize(
+    ("device", "second", "visible", "named"),
+    [("cuda:2", "cuda:0", "2,0", "cuda:1"), ("cuda:2", "cuda:2", "2", "cuda:0"), ("cpu", "cuda:3", "3", "cuda:0")],
+)
+def test_a_second_gpu_stays_visible(host, monkeypatch, device, second, visible, named):
+    entry = load_catalog(None)["siglip-base"].model_copy(update={"device": device, "second_device": second})
+    settings = Settings()
+    host(4)
+    monkeypatch.setattr("framequeue.backends.devices._backend", lambda *_: SimpleNamespace())
+    assert (open_backend(entry, settings, print).second_device, os.environ[VISIBLE]) == (named, visible)
 
 
 def test_it_is_too_late_to_pin_once_cuda_has_started(host):

@@ -23,6 +23,7 @@ class Entry(BaseModel):
     source: str | None = None
     revision: str | None = None
     device: str = "cpu"
+    second_device: str | None = None  # For a model with a part that may run elsewhere.
     precision: Literal["auto", "exact", "8bit", "4bit"] = "auto"
     batch_size: int = Field(max(8, min(64, 2 * (os.cpu_count() or 1))), ge=1, le=128)
     memory_gb: float = Field(0, ge=0)
