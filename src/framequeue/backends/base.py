@@ -18,6 +18,7 @@ Step: TypeAlias = "Callable[..., torch.Tensor]"
 
 class Backend(ABC):
     device = "cpu"  # As torch names it.
+    second_device = "cpu"  # Where the entry wants a model's other part; `device` if it does not say.
     busy_rows: int  # How many pictures in a pass keep the device busy.
     replays = False  # Whether `replay` gains anything.
     cache: Path
