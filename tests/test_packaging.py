@@ -34,8 +34,8 @@ def python(code, **variables):
     [
         ("from tests.test_openapi import document; document()", [*RUNTIMES, "av", "PIL"]),
         (
-            "import framequeue.cli.main, framequeue.cli.local, framequeue.cli.submit, framequeue.cli.batch",
-            [*RUNTIMES, *SERVICE, "numpy"],
+            "import framequeue.cli.main, framequeue.cli.submit, framequeue.cli.batch",
+            [*RUNTIMES, *SERVICE, "numpy", "PIL"],
         ),
         ("import framequeue.workers.worker", [*RUNTIMES, "av", "fastapi"]),
         ("import framequeue.dispatcher.dispatcher", [*RUNTIMES, "av", "PIL", "fastapi"]),

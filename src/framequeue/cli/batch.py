@@ -1,43 +1,18 @@
 """`framequeue batch` and `framequeue search`, and batches as people read them."""
 
-import base64
-import os
-import re
 import time
 from datetime import datetime
-from pathlib import Path
-from urllib.parse import quote
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from framequeue.cli.output import note, printable
 from framequeue.client import Client
-from framequeue.jobs.batch import Batch, BatchRequest, Match
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.names import named_kind
-from framequeue.jobs.request import Input
+from framequeue.jobs.batch import Batch, Match
 from framequeue.jobs.wording import byte_size, duration, shown_address
 
-POLL_SECONDS = 0.3
 QUIET_SECONDS = 1.5  # A wait that is over sooner is not worth a word.
 LINE_SECONDS = 30  # Between lines of progress, where there is no terminal for a bar.
-
-
-def address(given: str) -> str:
-    return given if re.match(r"(?i)[a-z][a-z0-9]+://", given) else Path(given).expanduser().resolve().as_uri()
-
-
-def start(client: Client, request: BatchRequest, source: str) -> Batch:
-    """A list that is on this machine, where the service cannot read it, is sent along."""
-    try:
-        return client.start_batch(request)
-    except JobError as error:
-        is_list = Path(source).is_file() and named_kind(source) not in ("image", "video")
-        if not is_list or error.code not in ("input_refused", "input_not_found"):
-            raise
-    uploaded = f"{client.upload(Path(source))}#{quote(os.fsencode(Path(source).name))}"
-    return client.start_batch(request.model_copy(update={"source": uploaded}))
 
 
 def _clock(moment: datetime) -> str:
@@ -75,7 +50,9 @@ def follow(client: Client, batch: Batch) -> Batch:
     waited_since = last_line = time.monotonic()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("starting", total=None)
-        while not batch.finished_at and batch.status != "paused":
+
+        def show(batch: Batch) -> None:
+            nonlocal last_line, waited_since
             total = batch.counts.total + batch.pending if batch.listed else None
             bar.update(task, description=_progress(batch), completed=batch.counts.total, total=total)
             if not console.is_terminal and time.monotonic() - last_line > LINE_SECONDS:
@@ -89,10 +66,8 @@ def follow(client: Client, batch: Batch) -> Batch:
             if (outlook := _deadline(batch)) and (batch.at_risk, batch.workers) not in told and not batch.dry_run:
                 told.add((batch.at_risk, batch.workers))
                 note(outlook)
-            time.sleep(POLL_SECONDS)
-            batch = client.batch(batch.id)
-    # Pausing it again changes nothing, and returns once its output has been saved.
-    return client.steer(batch.id, "pause") if batch.status == "paused" else batch
+
+        return client.wait_batch(batch, watch=show)
 
 
 def _estimate(batch: Batch) -> list[str]:
@@ -143,14 +118,6 @@ def print_batches(batches: list[Batch], *, as_json: bool) -> None:
     for batch in batches:
         line = f"{batch.id}  {batch.status:9}  {batch.task} {shown_address(batch.source)}: {_progress(batch)}"
         print(batch.model_dump_json() if as_json else printable(line))
-
-
-def query_input(text: str | None, image: str | None) -> Input:
-    if image is None:
-        return Input(text=text)
-    if re.match(r"(?i)(s3|https?)://", image):
-        return Input(url=image)
-    return Input(url="data:;base64," + base64.b64encode(Path(image).read_bytes()).decode())
 
 
 def _timestamp(seconds: float) -> str:

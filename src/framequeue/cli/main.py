@@ -18,6 +18,7 @@ from framequeue.cli.options import (
     Port,
     Url,
     Wait,
+    Webhook,
     open_client,
     read_settings,
 )
@@ -94,6 +95,7 @@ def submit(
     param: Param = None,
     priority: Literal["live", "bulk"] = "live",
     ttl: Annotated[float | None, Option(help="The longest wait in the queue, in seconds.")] = None,
+    webhook: Webhook = None,
     wait: Annotated[bool, Option(help="Wait for the results, or only print the jobs' ids.")] = True,
     url: Url = None,
     key: Key = None,
@@ -104,8 +106,8 @@ def submit(
     from framequeue.cli.submit import gather_sources, parse_params, submit_all
 
     sources = gather_sources(files or [], text or [])
-    fields = {"task": task, "model": model, "params": parse_params(param or []), "priority": priority, "ttl": ttl}
-    if not submit_all(open_client(url, key, data), sources, fields, wait=wait, as_json=as_json):
+    fields = {"model": model, "params": parse_params(param or []), "priority": priority, "ttl": ttl, "webhook": webhook}
+    if not submit_all(open_client(url, key, data), task, sources, fields, wait=wait, as_json=as_json):
         raise typer.Exit(1)
 
 
@@ -121,6 +123,7 @@ def batch(
     exclude: Annotated[list[str] | None, Option(help="Pass over what matches, such as 'drafts'.")] = None,
     column: Annotated[str | None, Option(help="A list's column of addresses, by name or number.")] = None,
     finish_by: Annotated[str | None, Option(help="Such as 07:00, in your time zone, or 8h.")] = None,
+    webhook: Webhook = None,
     overwrite: Annotated[bool, Option("--overwrite", help="First delete the results that are in the output.")] = False,
     prune: Annotated[bool, Option("--prune", help="Drop the rows of inputs that have gone from the source.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count the inputs, and time a sample.")] = False,
@@ -133,28 +136,28 @@ def batch(
     """Run a task over every picture and video of a source. Run it again for what is new, changed or failed."""
     from datetime import UTC, datetime
 
-    from framequeue.cli.batch import address, start
     from framequeue.cli.deadlines import parse_deadline
     from framequeue.cli.submit import parse_params
-    from framequeue.jobs.batch import BatchRequest
 
-    request = BatchRequest(
-        source=address(source),
+    deadline = parse_deadline(finish_by, datetime.now(UTC)) if finish_by else None
+    params = parse_params(param or [])
+    client = open_client(url, key, data)
+    started = client.start_batch(
+        source,
         task=task,
-        out=address(out),
+        out=out,
         model=model,
-        params=parse_params(param or []),
+        params=params,
         format=format,
         include=include or [],
         exclude=exclude or [],
         column=column,
-        finish_by=parse_deadline(finish_by, datetime.now(UTC)) if finish_by else None,
+        finish_by=deadline,
+        webhook=webhook,
         overwrite=overwrite,
         prune=prune,
         dry_run=dry_run,
     )
-    client = open_client(url, key, data)
-    started = start(client, request, source)
     if wait or as_json:
         _show_batch(client, started, wait=wait, as_json=as_json)
     else:
@@ -253,22 +256,27 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Find the best matches in a batch's embeddings, with the moment in each video."""
-    from framequeue.cli.batch import address, print_matches, query_input
-    from framequeue.jobs.batch import SearchRequest
+    from framequeue.cli.batch import print_matches
 
     if (text is None) == (image is None):
         raise typer.BadParameter("give either a text or --image")
-    request = SearchRequest(out=address(out), query=query_input(text, image), limit=limit)
-    print_matches(open_client(url, key, data).search(request), as_json=as_json)
+    print_matches(open_client(url, key, data).search(out, text, image=image, limit=limit), as_json=as_json)
 
 
 @app.command()
 def models(url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """List the catalog, with each model's workers and queue."""
-    from framequeue.cli.local import known_models
+    from framequeue.catalog import load_catalog
     from framequeue.cli.output import print_models
+    from framequeue.client.local import running
 
-    print_models(known_models(read_settings(url=url, key=key, data=data)), as_json=as_json)
+    settings = read_settings(url=url, key=key, data=data)
+    if settings.url or running(settings.data):
+        print_models(open_client(url, key, data).models(), as_json=as_json)
+    else:  # Listing the catalog is no reason to start a service.
+        from framequeue.tasks.routing import Router
+
+        print_models(Router(load_catalog(settings.catalog)).models(), as_json=as_json)
 
 
 @app.command()

@@ -20,6 +20,7 @@ Allow = Annotated[
 ]
 ModelName = Annotated[str | None, Option(help="By default, the catalog's model for the task.")]
 Param = Annotated[list[str] | None, Option(help="NAME=VALUE, where VALUE is JSON or plain text.")]
+Webhook = Annotated[str | None, Option(help="An address that gets a signed POST when it ends.")]
 Wait = Annotated[bool, Option(help="Show its progress until it ends. The batch goes on either way.")]
 
 
@@ -37,6 +38,7 @@ def read_settings(**options: Any) -> "Settings":
 
 
 def open_client(url: str | None, key: str | None, data: Path | None) -> "Client":
-    from framequeue.cli.local import connect
+    from framequeue.client import Client
 
-    return connect(read_settings(url=url, key=key, data=data))
+    read_settings(url=url, key=key, data=data)  # For its wording of a wrong setting.
+    return Client(url or None, key or None, data=data)

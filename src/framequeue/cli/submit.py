@@ -1,22 +1,18 @@
 """`framequeue submit`"""
 
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from framequeue.cli.output import note, print_job, printable
 from framequeue.client import Client
+from framequeue.client.client import INPUT_FAULTS
+from framequeue.client.inputs import is_address, media_in
 from framequeue.jobs.errors import JobError, SetupError
-from framequeue.jobs.job import UNFINISHED, Job
-from framequeue.jobs.names import why_passed_over
+from framequeue.jobs.job import Job
 from framequeue.jobs.request import Input
 
 Source = tuple[str, Path | Input]
-
-# Refusals that concern one input. Any other would be the same for them all.
-INPUT_FAULTS = ("too_large", "invalid_input", "input_refused", "input_not_found")
 
 
 def parse_params(pairs: list[str]) -> dict[str, Any]:
@@ -33,20 +29,13 @@ def parse_params(pairs: list[str]) -> dict[str, Any]:
     return params
 
 
-def _media_in(folder: Path) -> Iterator[Path]:
-    """Passes over hidden files and those whose names say that they are something else."""
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and not why_passed_over(path.relative_to(folder).as_posix()):
-            yield path
-
-
 def gather_sources(files: list[str], texts: list[str]) -> list[Source]:
     sources: list[Source] = []
     for name in files:
-        if re.match(r"(?i)(s3|https?|file|upload)://|data:", name):
+        if is_address(name):
             sources.append((name[:200], Input(url=name)))
         elif Path(name).is_dir():
-            sources += [(str(path), path) for path in _media_in(Path(name))]
+            sources += [(str(path), path) for path in media_in(Path(name))]
         else:
             sources.append((name, Path(name)))
     sources += [(text[:200], Input(text=text)) for text in texts]
@@ -55,17 +44,19 @@ def gather_sources(files: list[str], texts: list[str]) -> list[Source]:
     return sources
 
 
-def submit_all(client: Client, sources: list[Source], fields: dict[str, Any], *, wait: bool, as_json: bool) -> bool:
+def submit_all(
+    client: Client, task: str, sources: list[Source], fields: dict[str, Any], *, wait: bool, as_json: bool
+) -> bool:
     """Whether every input succeeded or, without `wait`, was accepted."""
     jobs = []
     for name, source in sources:
         try:
-            job = client.submit(source, **fields, metadata={"source": printable(name)})
-        except (JobError, OSError) as error:
-            if isinstance(error, JobError) and error.code not in INPUT_FAULTS:
+            job = client.submit(task, source, **fields, metadata={"source": printable(name)})
+        except JobError as error:
+            if error.code not in INPUT_FAULTS:
                 hint = """; write a list as JSON, as in --param 'labels=["cat","dog"]'"""
                 raise JobError(error.code, error.message + hint * ("valid list" in error.message)) from None
-            note(f"{name}: not submitted: {error.strerror if isinstance(error, OSError) else error}")
+            note(f"{name}: not submitted: {error}")
             continue
         jobs.append((name, job))
         if not wait:
@@ -81,8 +72,10 @@ def submit_all(client: Client, sources: list[Source], fields: dict[str, Any], *,
 
 def _finished(client: Client, job: Job) -> Job:
     told = None
-    while job.status in UNFINISHED:
-        job = client.job(job.id, wait=2 if job.status == "queued" else 30)
+
+    def tell(job: Job) -> None:
+        nonlocal told
         if job.waiting and job.waiting != told:
             note(told := job.waiting)
-    return job
+
+    return client.wait(job, watch=tell)

@@ -1,0 +1,11 @@
+"""The Python client, which the commands use too. It needs only the base install."""
+
+from framequeue.client.client import Client
+from framequeue.client.connection import Location
+from framequeue.client.webhooks import verify_webhook
+from framequeue.jobs.batch import Batch
+from framequeue.jobs.errors import JobError, SetupError
+from framequeue.jobs.job import Job
+from framequeue.jobs.request import Input
+
+__all__ = ["Batch", "Client", "Input", "Job", "JobError", "Location", "SetupError", "verify_webhook"]

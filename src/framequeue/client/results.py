@@ -1,0 +1,58 @@
+"""What the client gives back, beside the shapes of the HTTP API."""
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, NamedTuple, Self
+
+from pydantic_core import from_json
+
+from framequeue.client.connection import Connection
+from framequeue.client.inputs import Source
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.growing import GrowingText
+from framequeue.jobs.job import UNFINISHED, Job
+
+RECONNECT_SECONDS = 0.5
+
+
+class Succeeded(Job):
+    result: dict[str, Any]
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        """Raises for a job that has ended in any other way."""
+        if job.status != "succeeded":
+            code, message = (job.error.code, job.error.message) if job.error else (job.status, "the job was canceled")
+            raise JobError(code, message)
+        return cls.model_construct(**dict(job))
+
+
+class Item(NamedTuple):
+    """What became of one input of `map`: either a job that succeeded, or an error."""
+
+    input: Source
+    job: Succeeded | None
+    error: JobError | None
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """Raises the input's error, if it has one."""
+        if self.job is None:
+            raise self.error or AssertionError
+        return self.job.result
+
+
+def follow_text(service: Connection, id: str) -> Generator[str]:
+    """Connects again until the job has ended. Raises unless it succeeded."""
+    text = GrowingText()
+    while True:
+        with closing(service.events(f"/v1/jobs/{id}/events")) as events:
+            for name, data in events:
+                if name == "text" and (added := text.news(**from_json(data))):
+                    yield added
+                elif name == "status" and (job := Job.model_validate_json(data)).status not in UNFINISHED:
+                    if added := text.rest(Succeeded.of(job).result.get("text", "")):
+                        yield added
+                    return
+        time.sleep(RECONNECT_SECONDS)
