@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -68,7 +68,7 @@ def api(
 @app.command()
 def worker(
     model: Annotated[str, Option(help="Its name in the catalog.")],
-    device: Annotated[str | None, Option(help="By default the catalog's, or else cpu.")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda:N, neuron:A-B, or cuda for each GPU.")] = None,
     data: Data = None,
     allow: Allow = None,
 ) -> None:
@@ -95,6 +95,7 @@ def submit(
     param: Param = None,
     priority: Literal["live", "bulk"] = "live",
     ttl: Annotated[float | None, Option(help="The longest wait in the queue, in seconds.")] = None,
+    hardware: Annotated[Literal["cpu", "cuda", "neuron"] | None, Option(help="Only such a worker takes it.")] = None,
     webhook: Webhook = None,
     wait: Annotated[bool, Option(help="Wait for the results, or only print the jobs' ids.")] = True,
     url: Url = None,
@@ -106,7 +107,14 @@ def submit(
     from framequeue.cli.submit import gather_sources, parse_params, submit_all
 
     sources = gather_sources(files or [], text or [])
-    fields = {"model": model, "params": parse_params(param or []), "priority": priority, "ttl": ttl, "webhook": webhook}
+    fields: dict[str, Any] = {
+        "model": model,
+        "priority": priority,
+        "ttl": ttl,
+        "hardware": hardware,
+        "webhook": webhook,
+    }
+    fields |= {"params": parse_params(param or [])}
     if not submit_all(open_client(url, key, data), task, sources, fields, wait=wait, as_json=as_json):
         raise typer.Exit(1)
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 from urllib.parse import quote
 
 import httpx
@@ -50,6 +50,7 @@ class JobOptions(TaskOptions, total=False):
     text: str | Sequence[str]  # Inputs, after any others.
     priority: Priority
     ttl: float | None
+    hardware: Literal["cpu", "cuda", "neuron"] | None
 
 
 class BatchOptions(TaskOptions, total=False):
@@ -272,11 +273,11 @@ class Client:
 
     def wait_batch(self, batch: str | Batch, *, watch: Callable[[Batch], object] = lambda batch: None) -> Batch:
         """The batch once it has ended or paused, with its output saved. `watch` gets it until then."""
-        while not (batch := self.batch(batch)).finished_at and batch.status != "paused":
-            watch(batch)
+        while not (seen := self.batch(batch)).finished_at and seen.status != "paused":
+            watch(seen)
             time.sleep(BATCH_POLL_SECONDS)
         # Pausing it again changes nothing, and returns once its output has been saved.
-        return self.steer(batch, "pause") if batch.status == "paused" else batch
+        return self.steer(seen, "pause") if seen.status == "paused" else seen
 
     def steer(self, batch: str | Batch, action: Action) -> Batch:
         return Batch.model_validate_json(self.request("POST", f"{_path('batches', batch)}/{action}").content)

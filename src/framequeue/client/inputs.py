@@ -100,7 +100,7 @@ def upload(service: Connection, file: File, once: str | None = None) -> Input | 
     headers = {}
     if once:  # The same address again, or the job would count as a different request.
         file.content.seek(0)
-        digest = hashlib.file_digest(file.content, lambda: hashlib.sha256(once.encode()))  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file.content, lambda: hashlib.sha256(once.encode()))  # type: ignore[call-overload]
         headers["Idempotency-Key"] = digest.hexdigest()
     granted = service.request("POST", "/v1/uploads", headers=headers).json()
     target = granted["upload_url"]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -20,7 +20,7 @@ class Succeeded(Job):
     result: dict[str, Any]
 
     @classmethod
-    def of(cls, job: Job) -> Self:
+    def of(cls, job: Job) -> "Succeeded":
         """Raises for a job that has ended in any other way."""
         if job.status != "succeeded":
             code, message = (job.error.code, job.error.message) if job.error else (job.status, "the job was canceled")
