@@ -21,7 +21,7 @@ class Trial(BaseModel):
     worst_cosine: float = 1
     alone_cosine: float = 1  # Between a row's results alone and in a batch.
 
-    def faithful(self, leeway: float) -> bool:
+    def faithful(self, leeway: float = 1) -> bool:
         measured = (self.mean_cosine, self.worst_cosine, self.alone_cosine)
         limits = (MEAN_COSINE, WORST_COSINE, SAME_IN_ANY_BATCH)
         return all(1 - cosine <= (1 - limit) * leeway for cosine, limit in zip(measured, limits, strict=True))

@@ -33,13 +33,12 @@ class Backend(ABC):
         self.precisions[name] = winner
 
     @abstractmethod
-    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None, leeway: float = 1) -> Forward:
+    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None) -> Forward:
         """The fastest faithful form of the module that `build` returns, as a function of NumPy arrays.
 
         The module maps one tensor to one tensor, row by row. `samples` are a few typical rows, on which
         faster number types are compared with fp32. `key` must change whenever the module's weights or code
-        do; it lets later starts skip `build`. `leeway` multiplies the error allowed, for an output that is not
-        itself the answer.
+        do; it lets later starts skip `build`.
         """
 
     @abstractmethod
@@ -49,6 +48,7 @@ class Backend(ABC):
         """Gives a module that is on `device`, and must stay a torch module, its fastest faithful number type.
 
         `probe` does some typical work with the module. Its results, a row for each sample, are compared and timed.
+        `leeway` multiplies the error allowed, for results that are not themselves the answer.
         """
 
     @abstractmethod

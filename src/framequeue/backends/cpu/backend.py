@@ -1,7 +1,6 @@
 """Tunes a module once on each machine, and caches the outcome."""
 
 import hashlib
-import os
 import shutil
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from framequeue.backends.agreement import Trial, Tuning
+from framequeue.backends.artifacts import publish
 from framequeue.backends.base import Array, Backend, Build, Forward
 from framequeue.backends.cpu import machine
 from framequeue.backends.cpu.engines import ENGINES, eager
@@ -47,12 +47,13 @@ class CpuBackend(Backend):
     def free_memory(self) -> int:
         return machine.free_memory()
 
-    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None, leeway: float = 1) -> Forward:
+    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None) -> Forward:
         built = cache(lambda: build().float().eval())
         folder, winner = None, EAGER
         if self._entry.precision != "exact":
-            folder = self._folder(name, key or _fingerprint(built, samples), samples.shape, samples.dtype, leeway)
-            winner = self._winner(name, folder, leeway, partial(tune_engines, built, samples, self._threads))
+            # The 1 is the leeway, which is part of the name of every folder that users already have.
+            folder = self._folder(name, key or _fingerprint(built, samples), samples.shape, samples.dtype, 1)
+            winner = self._winner(name, folder, 1, partial(tune_engines, built, samples, self._threads))
         self._announce(name, winner)
         if folder is None or winner == EAGER:
             return self._in_passes(eager(built(), self._threads))
@@ -101,13 +102,7 @@ class CpuBackend(Backend):
             if loser.name != tuning.winner:
                 shutil.rmtree(loser)
         (scratch / TUNING).write_text(tuning.model_dump_json(indent=2))
-        for file in scratch.rglob("*"):
-            # After a power cut, weights that never reached the disk would read as zeros.
-            descriptor = os.open(file, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
-        shutil.rmtree(folder, ignore_errors=True)
-        scratch.rename(folder)
+        publish(scratch, folder)
 
     def _in_passes(self, forward: Forward) -> Forward:
         """Takes any number of rows in bounded memory, and shows signs of life between passes."""

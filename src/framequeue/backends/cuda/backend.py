@@ -44,7 +44,7 @@ class CudaBackend(Backend):
         # TF32 keeps ten bits of each number, and fp32 is what everything else is held to.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
-    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None, leeway: float = 1) -> Runner:
+    def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None) -> Runner:
         """Tuning takes seconds here, so every start repeats it and `key` is not needed."""
         self.report(f"reading the weights of the {name}")
         module = build()
@@ -61,10 +61,10 @@ class CudaBackend(Backend):
 
         winner = FP32
         if self._entry.precision != "exact" and any(weight.is_floating_point() for weight in module.parameters()):
-            tuner = Tuner(start_trial, samples, leeway)
+            tuner = Tuner(start_trial, samples)
             # FP8 must be asked for: siglip2-base passes on the samples in FP8, and then errs on some real photos.
             tuner.try_engines(module, fp8=self._entry.options.get("fp8") is True)
-            winner = choose(tuner.trials, leeway)
+            winner = choose(tuner.trials)
             self.trials[name] = list(tuner.trials.values())
         self._announce(name, winner.name)
         return start(winner, buckets)

@@ -30,10 +30,9 @@ def device_rate(runner: Runner, seconds: float = TIMED_SECONDS) -> float:
 
 
 class Tuner:
-    def __init__(self, start: Callable[[Engine], Runner], samples: Array, leeway: float) -> None:
+    def __init__(self, start: Callable[[Engine], Runner], samples: Array) -> None:
         self._start = start
         self._samples = samples
-        self._leeway = leeway
         reference = start(FP32)
         self._expected = reference(samples)
         self.trials = {FP32: Trial(engine=FP32.name, rows_per_second=device_rate(reference))}
@@ -52,10 +51,10 @@ class Tuner:
         except Exception as error:
             log.warning("%s cannot run this module: %s", engine.name, error)
             return False
-        return self.trials[engine].faithful(self._leeway)
+        return self.trials[engine].faithful()
 
 
-def choose(trials: dict[Engine, Trial], leeway: float) -> Engine:
+def choose(trials: dict[Engine, Trial], leeway: float = 1) -> Engine:
     """`trials` run from the most precise engine to the least."""
     best = FP32
     for engine, trial in trials.items():

@@ -1,13 +1,14 @@
 """The video model that puts an EVA ViT and a Q-Former before Mistral, from a user's folder."""
 
 import json
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import Field
 
-from framequeue.backends.base import Array, Backend
+from framequeue.backends.base import Array, Backend, Forward
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models.generation.captioner import Captioner, Options, Parts
 from framequeue.models.generation.params import PromptParams
@@ -16,11 +17,14 @@ from framequeue.models.samples import sample_pictures
 from framequeue.models.weights import checkpoint_key
 
 if TYPE_CHECKING:
+    from framequeue.backends.neuron.backend import NeuronBackend
     from framequeue.models.generation.prompt import Prompt
 
 DESCRIBE = "Please describe this video in detail."
 CONTEXT = 4096
 SMALL_WEIGHTS = "inf2_weights"
+USUAL_TEXT = 320  # Tokens of a short prompt and a whole answer.
+TILE = 128  # Neuron multiplies in blocks of this many.
 
 
 class VideoOptions(Options):
@@ -61,20 +65,30 @@ def _tower(folder: Path, options: VideoOptions) -> Any:
     return QueryTower(Normalise(options.mean, options.std), vision, qformer, queries)
 
 
+def _tokenizer(folder: Path) -> Any:
+    import transformers
+
+    saved_by_5 = "backend" in json.loads((folder / "tokenizer_config.json").read_bytes())
+    if saved_by_5 and transformers.__version__.startswith("4."):  # The Neuron image's cannot read that config.
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))  # type: ignore[no-untyped-call]
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
 class QFormerVideo(Captioner):
     options_class = VideoOptions
 
     def open(self, folder: Path, backend: Backend) -> Parts:
-        import torch
-        import transformers
-
+        from framequeue.backends.neuron.backend import NeuronBackend
+        from framequeue.models.blip2.traced import has_graphs
         from framequeue.models.generation.wording import Wording
-        from framequeue.models.loading import load_decoder
 
         options: VideoOptions = self.options
-        if missing := [name for name in ("vision", "qformer") if not (folder / name / "config.json").is_file()]:
+        neuron = backend if isinstance(backend, NeuronBackend) else None
+        traced = neuron and has_graphs(folder / SMALL_WEIGHTS)
+        missing = [name for name in ("vision", "qformer") if not (folder / name / "config.json").is_file()]
+        if missing and not traced:
             raise SetupError(f"{folder} needs the saved transformers model {missing[0]}/ beside the Mistral weights")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer = _tokenizer(folder)
         for name in ("video_start", "video_end"):
             if getattr(options, name) not in tokenizer.get_vocab():
                 known = ", ".join(list(tokenizer.get_added_vocab())[-8:])
@@ -86,19 +100,54 @@ class QFormerVideo(Captioner):
         self._projection = [x.numpy() for x in _small_weights(folder, "projector", "weight", "bias")]
         self._queries = _small_weights(folder, "query_tokens", "query_tokens")[0].shape[1]
 
+        self.tower = self._traced_tower(folder, neuron) if neuron and traced else self._compiled_tower(folder, backend)
+        (table,) = _small_weights(folder, "embed_tokens", "weight")
+        model = self._neuron_decoder(folder, table, neuron) if neuron else self._decoder(folder, table, backend)
+        return Parts(model, Wording(tokenizer, options.video_start + options.video_end + options.template), CONTEXT)
+
+    def _compiled_tower(self, folder: Path, backend: Backend) -> Forward:
+        options = self.options
         self.size = (json.loads((folder / "vision" / "config.json").read_bytes()).get("image_size", 224),) * 2
         key = repr(
             [options.mean, options.std, *(checkpoint_key(folder / x) for x in ("vision", "qformer", SMALL_WEIGHTS))]
         )
-        samples = sample_pictures(self.size, 8)
-        self.tower = backend.compile("picture tower", lambda: _tower(folder, options), samples, key=key)
+        return backend.compile("picture tower", lambda: _tower(folder, options), sample_pictures(self.size, 8), key=key)
+
+    def _traced_tower(self, folder: Path, backend: "NeuronBackend") -> Forward:
+        from framequeue.models.blip2.traced import SIZE, traced_tower
+        from framequeue.models.pixels import Normalise
+
+        self.size = (SIZE, SIZE)
+        normalise = Normalise(self.options.mean, self.options.std)
+        norm = _small_weights(folder, "ln_state_dict", "weight", "bias")
+        (queries,) = _small_weights(folder, "query_tokens", "query_tokens")
+        return traced_tower(backend, folder / SMALL_WEIGHTS, normalise, norm, queries)
+
+    def _decoder(self, folder: Path, table: Any, backend: Backend) -> Any:
+        import torch
+        import transformers
+
+        from framequeue.models.loading import load_decoder
 
         model = load_decoder(transformers.AutoModelForCausalLM, folder, self.entry, backend, keep=[])
-        (table,) = _small_weights(folder, "embed_tokens", "weight")
         if table.shape != (shape := model.get_input_embeddings().weight.shape):
             raise SetupError(f"embed_tokens.pth has the shape {list(table.shape)}, and the decoder {list(shape)}")
         model.set_input_embeddings(torch.nn.Embedding.from_pretrained(table.to(backend.device, model.dtype)))  # type: ignore[no-untyped-call]
-        return Parts(model, Wording(tokenizer, options.video_start + options.video_end + options.template), CONTEXT)
+        return model
+
+    def _neuron_decoder(self, folder: Path, table: Any, backend: "NeuronBackend") -> Any:
+        from transformers import GenerationConfig
+
+        from framequeue.backends.neuron.mistral_weights import Checkpoint
+        from framequeue.models.generation.slots import Compiled
+
+        checkpoint, context = Checkpoint(folder, table), self.options.context or CONTEXT
+        usual = self.options.frames * self.options.repeats * self._queries + USUAL_TEXT
+        lengths = sorted({min(context, math.ceil(usual / TILE) * TILE), context})
+        defaults = GenerationConfig.from_model_config(checkpoint.config)
+        if (folder / "generation_config.json").is_file():
+            defaults = GenerationConfig.from_pretrained(folder)
+        return Compiled(backend.mistral(checkpoint, lengths), checkpoint.config, defaults)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         from framequeue.models.generation.prompt import Prompt

@@ -1,0 +1,1 @@
+"""AWS Inferentia2, through Neuron SDK 2.28."""
