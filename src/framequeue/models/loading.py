@@ -1,4 +1,4 @@
-"""Checkpoints as transformers models. A missing weight is an error, and nothing is unpickled or run."""
+"""Checkpoints as transformers models. A missing weight is an error, and no code is unpickled or run."""
 
 import itertools
 import logging
@@ -22,8 +22,8 @@ _held_for_life: list[FileLock] = []
 def load_pretrained(kind: Any, folder: Path, **options: Any) -> Any:
     transformers.logging.set_verbosity(logging.ERROR)  # Each part would list the others' weights as unused.
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    options = {"dtype": torch.float32} | options
-    model, loading = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+    options = {"dtype": torch.float32, "use_safetensors": True} | options
+    model, loading = kind.from_pretrained(folder, output_loading_info=True, **options)
     if missing := sorted(loading["missing_keys"]):
         raise SetupError(f"the checkpoint in {folder} lacks {len(missing)} weights, such as {missing[0]}")
     return model
@@ -38,14 +38,23 @@ def is_plain(entry: Entry) -> bool:
     return not is_quantized(entry) and "device_gb" not in entry.options
 
 
+def require(entry: Entry, extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise SetupError(f"{entry.name} needs {' and '.join(missing)}; install framequeue[{extra}]")
+
+
+def check_extras(entry: Entry) -> None:
+    """That `load_decoder` has what it needs."""
+    if not is_plain(entry):
+        require(entry, "quantized", *("accelerate", "bitsandbytes")[: 1 + is_quantized(entry)])
+
+
 def load_decoder(kind: Any, folder: Path, entry: Entry, backend: Backend, *, keep: list[str], **options: Any) -> Any:
     """On the backend's device, as the entry asks. The modules named in `keep` are not quantised."""
     backend.report("reading the weights")
     options["dtype"] = torch.float32 if backend.device == "cpu" or entry.precision == "exact" else "auto"
     if is_plain(entry):
         return load_pretrained(kind, folder, **options).to(backend.device)
-    if missing := [x for x in ("accelerate", "bitsandbytes")[: 1 + is_quantized(entry)] if not find_spec(x)]:
-        raise SetupError(f"{entry.name} needs {' and '.join(missing)}; install framequeue[quantized]")
     if backend.device == "cpu" and is_quantized(entry) and "device_gb" in entry.options:
         raise SetupError(f"{entry.name}: accelerate offloads {entry.precision} weights only from a GPU; drop device_gb")
     if backend.device != "cpu" and entry.precision != "exact":

@@ -46,6 +46,10 @@ class SharedBatch:
         for rows in self._parts:
             rows.remove(row)
 
+    def copy(self, sources: list[int], targets: list[int], count: int) -> None:
+        """Between the beams of a prompt, which have taken so many steps."""
+        self._parts[0].copy(sources, targets, count)
+
     def step(self, tokens: list[int]) -> torch.Tensor:
         self._parts[0].grow()
         masks, columns = zip(*(rows.mask() for rows in self._parts), strict=True)

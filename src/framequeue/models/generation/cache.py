@@ -77,6 +77,13 @@ class Rows:
             for tensor in self.tensors:
                 tensor[row] = tensor[len(self._lengths)]
 
+    def copy(self, sources: list[int], targets: list[int], count: int) -> None:
+        """Only the last so many columns: the rows are alike before those."""
+        columns = slice(self._end - count, self._end)
+        source, target = torch.tensor([sources, targets], device=self.tensors[0].device)
+        for tensor in self.tensors:
+            tensor[target, :, columns] = tensor[source, :, columns]
+
     def grow(self) -> None:
         """Adds a column to every row, for the next step to fill."""
         if self._end == self.tensors[0].shape[2]:

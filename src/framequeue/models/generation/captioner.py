@@ -1,6 +1,5 @@
 """What the captioning families share. Each supplies its weights, its prompts and its way of seeing."""
 
-import secrets
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -58,11 +57,13 @@ class Captioner(Model):
 
     def load(self, backend: Backend) -> None:
         from framequeue.models.generation.startup import start_engine
+        from framequeue.models.loading import check_extras
 
         try:
             self.options: Any = self.options_class.model_validate(self.entry.options)
         except ValidationError as error:
             raise SetupError(f"model {self.entry.name}: {explain(error, 'options')}") from error
+        check_extras(self.entry)  # Before a download that may take an hour.
         folder = checkpoint_folder(self.entry, backend.report)
         model, self.wording, context = self.open(folder, backend)
         if not (context := self.options.context or context):
@@ -85,6 +86,14 @@ class Captioner(Model):
             features = self.arrange(share[prompt.layout] if prompt.layout else share)
             prompt.visual, prompt.pixels = torch.from_numpy(features.reshape(len(prompt.slots), -1)), None
 
+    def room_after(self, length: int, advice: str, least: int = 1) -> int:
+        """How many tokens can follow a prompt of that length."""
+        room = self._context - length if self._sees_prompt else self._context
+        if length > self._context or room < least:
+            message = f"the prompt has {length} tokens with its pictures, and the model's context is {self._context}"
+            raise JobError("prompt_too_long", f"{message}; shorten it, or {advice}")
+        return room
+
     def prepare(self, request: Request) -> "Job":
         from framequeue.models.generation.engine import Job
 
@@ -92,19 +101,14 @@ class Captioner(Model):
         if len(media) > 1 and any(given.kind == "video" for given in media):
             raise JobError("invalid_input", f"{request.task} takes pictures, or one video; send a job for each video")
         prompt = self.prompt(media, None if params.prompt is None else self.wording.escape(params.prompt), params)
-        length, context = len(prompt.ids), self._context
-        room = context - length if self._sees_prompt else context
-        if length > context or room < 1:
-            message = f"the prompt has {length} tokens with its pictures, and the model's context is {context}"
-            raise JobError("prompt_too_long", f"{message}; shorten it, or ask for fewer frames or tiles")
+        room = self.room_after(length := len(prompt.ids), "ask for fewer frames or tiles")
         if isinstance(params, CaptionParams):
-            seed = secrets.randbits(63) if params.seed is None else params.seed
-            return Job(params, prompt, min(room, params.max_new_tokens), seed)
+            return Job(params, prompt, min(room, params.max_new_tokens), params.chosen_seed())
         choices = self.wording.continuations(prompt if self._sees_prompt else None, params.continuations)
         for index, choice in enumerate(choices):
             if (added := len(choice.ids) - choice.replaces) > room:
                 message = f"continuation {index} has {added} tokens and the prompt {length}"
-                raise JobError("prompt_too_long", f"{message}; the model's context is {context}")
+                raise JobError("prompt_too_long", f"{message}; the model's context is {self._context}")
         return Job(params, prompt, choices=choices)
 
     def run(self, batch: list["Job"]) -> Sequence["Reply"]:

@@ -20,6 +20,12 @@ class Read:
     cache: Any
     positions: torch.Tensor  # [..., rows, 1]: of that token. Some models count in several dimensions.
 
+    def repeat(self, counts: list[int]) -> None:
+        """Lets each row stand so many times."""
+        rows = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        self.logits, self.positions = self.logits[rows], self.positions[..., rows, :]
+        self.cache.reorder_cache(rows)
+
 
 class Decoder(ABC):
     shares_steps = True

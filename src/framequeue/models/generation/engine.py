@@ -12,10 +12,11 @@ import torch
 
 from framequeue.backends.base import Backend, Step
 from framequeue.jobs.errors import JobError
-from framequeue.models.generation.answer import Answer
-from framequeue.models.generation.batch import batch_for, swap_out
+from framequeue.models.generation.answer import Answer, Grammar, Rules, Strand
+from framequeue.models.generation.batch import SharedBatch, batch_for, swap_out
+from framequeue.models.generation.beams import Beams
 from framequeue.models.generation.decoder import Decoder
-from framequeue.models.generation.params import CaptionParams, ScoreParams
+from framequeue.models.generation.params import SamplingParams, ScoreParams
 from framequeue.models.generation.prompt import Prompt
 from framequeue.models.generation.scoring import log_probabilities
 from framequeue.models.generation.wording import Continuation, Wording
@@ -26,11 +27,17 @@ Reply = Result | Unfinished | JobError
 
 @dataclass(eq=False)
 class Job:
-    params: CaptionParams | ScoreParams
+    params: SamplingParams | ScoreParams
     prompt: Prompt
     room: int = 0  # The most tokens that its answer may have.
     seed: int = 0
     choices: list[Continuation] = field(default_factory=list)
+    grammar: Grammar | None = None
+    tokens: list[int] = field(default_factory=list)  # Of its answer, once that has ended.
+
+    @property
+    def rows(self) -> int:
+        return self.params.beam_count if isinstance(self.params, SamplingParams) else 1
 
 
 def _not_a_number() -> JobError:
@@ -58,17 +65,17 @@ class Engine:
 
     def _clear(self) -> None:
         self._batch = batch_for(self._decoder, self._replay)
-        self._rows: list[Job] = []
-        self._answers: dict[Job, Answer] = {}
+        self._rows: list[Strand] = []
+        self._answers: dict[Job, Answer | Beams] = {}
 
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> list[Reply]:
         """A job that was in the last step and is not in this one has been canceled."""
         try:
-            self._drop(set(self._rows) - set(jobs))
+            self._drop(set(self._answers) - set(jobs))
             replies = self._advance() | self._admit([job for job in jobs if job not in self._answers])
-            self._drop(ended := {job for job in self._rows if not isinstance(replies[job], Unfinished)})
-            self._most_rows += len(ended)
+            self._drop(ended := {job for job in self._answers if not isinstance(replies[job], Unfinished)})
+            self._most_rows += sum(job.rows for job in ended)
         except Exception:
             # The cause may be memory. The jobs start again with their seeds, fewer at a time.
             self._most_rows = max(1, len(self._rows) // 2)
@@ -77,42 +84,56 @@ class Engine:
         return [replies.get(job, Unfinished()) for job in jobs]
 
     def _drop(self, jobs: set[Job]) -> None:
+        strands = {strand for job in jobs for strand in self._answers.pop(job).strands}
         for row in reversed(range(len(self._rows))):
-            if self._rows[row] in jobs:
-                del self._answers[self._rows[row]]
+            if self._rows[row] in strands:
                 swap_out(self._rows, row)
                 self._batch.remove(row)
 
     def _advance(self) -> dict[Job, Reply]:
         if not self._rows:
             return {}
-        return self._append(self._rows, self._batch.step([self._answers[job].tokens[-1] for job in self._rows]))
+        return self._append(list(self._answers), self._batch.step([strand.tokens[-1] for strand in self._rows]))
 
     def _append(self, jobs: list[Job], logits: torch.Tensor) -> dict[Job, Reply]:
+        """`logits` are for the last rows, which are these jobs'."""
+        places = {strand: place for place, strand in enumerate(self._rows[-len(logits) :])}
+        answers = {job: self._answers[job] for job in jobs}
         best, tokens = logits.max(-1)
-        for row, job in enumerate(jobs):
-            if not self._answers[job].takes_likeliest:
-                tokens[row] = self._answers[job].choose(logits[row])
-        chosen = zip(jobs, tokens.where(best.isfinite(), -1).tolist(), strict=True)
-        return {job: self._reply(job, token) for job, token in chosen}
+        for answer in answers.values():
+            if isinstance(answer, Answer) and not answer.rules.take_likeliest:
+                tokens[places[answer.strands[0]]] = answer.choose(logits[places[answer.strands[0]]])
+        chosen = tokens.where(best.isfinite(), -1).tolist()
+        replies: dict[Job, Reply] = {}
+        for job, answer in answers.items():
+            own = [places[strand] for strand in answer.strands]
+            if any(chosen[place] < 0 for place in own):
+                replies[job] = _not_a_number()
+                continue
+            reply = answer.append(chosen[own[0]]) if isinstance(answer, Answer) else self._branch(answer, logits[own])
+            if not isinstance(reply, Unfinished):
+                job.tokens = answer.tokens
+                reply |= {"usage": {"prompt_tokens": len(job.prompt.ids), "completion_tokens": len(job.tokens)}}
+            replies[job] = reply
+        return replies
 
-    def _reply(self, job: Job, token: int) -> Reply:
-        if token < 0:
-            return _not_a_number()
-        reply = self._answers[job].append(token)
-        if isinstance(reply, Unfinished):
-            return reply
-        counts = {"prompt_tokens": len(job.prompt.ids), "completion_tokens": len(self._answers[job].tokens)}
-        return reply | {"usage": counts}
+    def _branch(self, beams: Beams, logits: torch.Tensor) -> Result | Unfinished:
+        reply = beams.extend(logits)
+        if beams.forks:
+            assert isinstance(self._batch, SharedBatch), "beams need a cache of plain keys and values"
+            sources, targets = (list(map(self._rows.index, strands)) for strands in zip(*beams.forks, strict=True))
+            self._batch.copy(sources, targets, len(beams.strands[0].tokens) - 1)
+        return reply
 
     def _joining(self, waiting: list[Job]) -> list[Job]:
         """In order, while memory lasts. Only enough to keep the device busy, since running answers wait meanwhile."""
         joining: list[Job] = []
         pictures = 0
         for job in waiting:
-            company = [*self._rows, *joining, job]
-            tokens = len(company) * max(len(x.prompt.ids) + x.room for x in company)
-            crowded = len(company) > self._most_rows or tokens > self._cache_tokens
+            company = [*self._answers, *joining, job]
+            rows = sum(x.rows for x in company)
+            tokens = rows * max(len(x.prompt.ids) + x.room for x in company)
+            crowded = rows > self._most_rows or tokens > self._cache_tokens
             if pictures >= self._backend.busy_rows or (crowded and len(company) > 1):
                 break
             joining.append(job)
@@ -129,13 +150,16 @@ class Engine:
                 replies[job] = self._score(job, job.params)
                 continue
             history, model, device = self._decoder.history(job.prompt), self._decoder.model, self._decoder.device
-            self._answers[job] = Answer(job.params, job.seed, job.room, history, self._wording, model, device)
+            rules = Rules(job.params, job.seed, job.room, job.grammar, history, self._wording, model, device)
+            self._answers[job] = Answer(rules) if job.rows == 1 else Beams(rules, job.rows)
             # Prompts of one length are read together, with no padding.
             alike[len(job.prompt.ids) if self._decoder.shares_steps and not job.prompt.extras else job].append(job)
         for group in alike.values():
             read = self._decoder.read([job.prompt for job in group], len(group[0].prompt.ids))
+            if any(job.rows > 1 for job in group):
+                read.repeat([job.rows for job in group])
             self._batch.add(read)
-            self._rows += group
+            self._rows += [strand for job in group for strand in self._answers[job].strands]
             replies |= self._append(group, read.logits)
         return replies
 

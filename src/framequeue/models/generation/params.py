@@ -1,6 +1,7 @@
-"""The parameters of `caption` and `score`."""
+"""The parameters of `caption` and `score`, and of any task that samples."""
 
 import math
+import secrets
 from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints, field_validator
@@ -25,19 +26,33 @@ class PromptParams(Params):
         return math.ceil(rows / FRAMES_A_PLACE)
 
 
-class CaptionParams(PromptParams):
+class SeededParams(Params):
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+
+    def chosen_seed(self) -> int:
+        return secrets.randbits(63) if self.seed is None else self.seed
+
+
+class SamplingParams(SeededParams):
     max_new_tokens: int = Field(256, ge=1)
     temperature: float = Field(0, ge=0)
     top_p: float = Field(1, gt=0, le=1)
     top_k: int | None = Field(None, ge=0)
     no_repeat_ngram_size: int = Field(0, ge=0)
     stop: list[Text] = Field([], max_length=64)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
 
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @property
+    def beam_count(self) -> int:
+        return 1
+
+
+class CaptionParams(SamplingParams, PromptParams):
+    pass
 
 
 class ScoreParams(PromptParams):
