@@ -91,4 +91,4 @@ class SeparateBatch:
 
 
 def batch_for(decoder: Decoder, replay: Callable[[Step], Step] | None = None) -> Batch:
-    return SharedBatch(decoder, replay) if decoder.shares_steps else SeparateBatch(decoder)
+    return decoder.own_batch() or (SharedBatch(decoder, replay) if decoder.shares_steps else SeparateBatch(decoder))

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ class Read:
 class Decoder(ABC):
     shares_steps = True
     """Whether its cache is plain keys and values, which sequences of any lengths can share."""
+    most_rows = math.inf
 
     def __init__(self, model: Any, device: str) -> None:
         self.model = model
@@ -55,12 +57,16 @@ class Decoder(ABC):
     def forward(self, ids: torch.Tensor, positions: torch.Tensor, cache: Any, *masks: torch.Tensor) -> torch.Tensor:
         """The logits after each of `ids`. `masks` has one for each of `parts(cache)`, or none if all may be seen."""
 
-    @abstractmethod
     def parts(self, cache: Any) -> list[Any]:
         """The cache that grows with an answer, and then any that does not."""
+        return [cache]
 
-    @abstractmethod
-    def whole(self, parts: list[Any]) -> Any: ...
+    def whole(self, parts: list[Any]) -> Any:
+        return parts[0]
+
+    def own_batch(self) -> Any:
+        """An empty `Batch`, from a decoder whose cache lies where torch cannot reach it."""
+        return None
 
     def go_on(self, read: Read, ids: torch.Tensor) -> torch.Tensor:
         """The logits after each of `ids`, whose every row goes on from the one prompt in `read`."""
@@ -102,12 +108,6 @@ class Causal(Decoder):
         output = self.model(input_ids=ids, position_ids=positions, attention_mask=mask, cache=cache, use_cache=True)
         logits: torch.Tensor = output.logits.float()
         return logits
-
-    def parts(self, cache: Any) -> list[Any]:
-        return [cache]
-
-    def whole(self, parts: list[Any]) -> Any:
-        return parts[0]
 
 
 class EncoderDecoder(Decoder):

@@ -14,6 +14,7 @@ from framequeue.models.generation.decoder import Decoder, Read, decoder_for
 from framequeue.models.generation.engine import Engine
 from framequeue.models.generation.params import CaptionParams
 from framequeue.models.generation.prompt import Prompt
+from framequeue.models.generation.slots import Compiled, SlotDecoder
 from framequeue.models.interface import Frames
 from framequeue.models.loading import is_plain, is_quantized
 from framequeue.models.samples import sample_pictures
@@ -72,13 +73,14 @@ def _cache_tokens(decoder: Decoder, read: Read, length: int, backend: Backend) -
 @torch.inference_mode()
 def start_engine(family: "Captioner", model: Any, folder: Path, backend: Backend) -> Engine:
     entry = family.entry
-    decoder = decoder_for(model, backend.device)
+    compiled = isinstance(model, Compiled)
+    decoder = SlotDecoder(model) if compiled else decoder_for(model, backend.device)
     pair = _sample_prompts(family, 2)
     if pair[0].extras:
         backend.report("comparing with transformers")
         _check_against_generate(entry.name, decoder, pair[0])
 
-    if is_plain(entry):
+    if is_plain(entry) and not compiled:
         probes = cache(lambda: _sample_prompts(family, PROBES))
         script: list[list[int]] = []
 
@@ -86,7 +88,7 @@ def start_engine(family: "Captioner", model: Any, folder: Path, backend: Backend
             return _follow(decoder, probes(), PROBE_STEPS, script).softmax(-1).sqrt().cpu().numpy()
 
         backend.adapt("decoder", model, probe, key=checkpoint_key(folder), leeway=DECODER_LEEWAY)
-    else:
+    elif not compiled:
         backend.precisions["decoder"] = f"bitsandbytes-{entry.precision}" if is_quantized(entry) else "offloaded"
 
     backend.report("checking that pictures reach the decoder")
