@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from redis import RedisError
@@ -25,11 +26,12 @@ def failed(error: JobError) -> tuple[Ending, bytes]:
 
 
 class Ledger:
-    def __init__(self, queue: Queue, window: int) -> None:
+    def __init__(self, queue: Queue, window: int, committed: Callable[[list[Outcome]], None] = lambda _: None) -> None:
         self.window = window
         self.room = window
         self._bulk = 0  # The cost of the bulk jobs in hand.
         self._queue = queue
+        self._committed = committed
         self._changed = threading.Condition()
         self._held: dict[Claim, Attempt] = {}
         self._commits: Grouper[tuple[Attempt, Ending, bytes]] = Grouper(self._commit)
@@ -40,6 +42,11 @@ class Ledger:
         with self._changed:
             alone = self._bulk and any(x.cost == self.window and not y.ended for x, y in self._held.items())
             return 0 if alone else min(self._bulk, self.window // 2)
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        with self._changed:
+            return list(self._held.values())
 
     def hold(self, attempts: list[Attempt]) -> None:
         with self._changed:
@@ -95,6 +102,7 @@ class Ledger:
         with self._changed:
             for outcome in outcomes:
                 del self._held[outcome.claim]
+        self._committed(outcomes)
         for pointer in unused:
             with suppress(JobError):
                 delete_result(self._queue.blobs, pointer)
