@@ -1,21 +1,22 @@
 """A job request from JSON or from a form. A form's files stream to the store as they arrive."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
-from urllib.parse import parse_qsl
 
 from fastapi import Request
 from pydantic import ValidationError
-from pydantic_core import from_json
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from framequeue.api.intake import IncomingFile, Intake, read_body
+from framequeue.api.bodies import as_text, parse_json
+from framequeue.api.intake import IncomingFile, Intake, percent_decoded, read_body
 from framequeue.jobs.errors import JobError, explain
 from framequeue.jobs.request import JobRequest
 from framequeue.tasks.submission import MAX_RECORD_BYTES
 
 MAX_JSON_BYTES = 64 * 2**20
+MAX_FIELDS = 4096
 JSON_FIELDS = ("params", "metadata", "inputs")
 
 Event = tuple[str, bytes]
@@ -29,28 +30,27 @@ async def read_job_request(request: Request, intake: Intake) -> JobRequest:
         body = await read_body(request, MAX_JSON_BYTES)
         # `curl -d '{...}'` labels its JSON as a form.
         if media_type.lower() == b"application/x-www-form-urlencoded" and body[:1].isalpha():
-            pairs = parse_qsl(body.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
-            document = _from_fields([(name, _text(name, value.encode("latin-1"))) for name, value in pairs])
+            _check_field_count(body.count(b"&") + 1)
+            document = _from_fields(await asyncio.to_thread(_form_fields, body))
         else:
-            document = _json("the body", _text("the body", body))
+            document = parse_json("the body", as_text("the body", body))
     try:
         return JobRequest.model_validate(document)
     except ValidationError as error:
         raise JobError("invalid_request", explain(error)) from error
 
 
-def _text(name: str, data: bytes | bytearray) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise JobError("malformed_request", f"{name} is not UTF-8 text; a file goes in a form, as `file`") from error
+def _check_field_count(count: int) -> None:
+    if count > MAX_FIELDS:
+        raise JobError("too_large", f"a form may have {MAX_FIELDS} fields")
 
 
-def _json(name: str, text: str) -> Any:
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        raise JobError("malformed_request", f"{name} is not JSON: {error}") from error
+def _form_fields(body: bytes) -> list[tuple[str, str]]:
+    fields = []
+    for pair in filter(None, body.replace(b"+", b" ").split(b"&")):
+        name, value = map(percent_decoded, pair.partition(b"=")[::2])
+        fields.append((label := name.decode(errors="replace"), as_text(label, value)))
+    return fields
 
 
 def _from_fields(fields: list[tuple[str, str]]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _from_fields(fields: list[tuple[str, str]]) -> dict[str, Any]:
     for name, text in fields:
         if not text and name != "text":
             continue  # A browser sends the fields that were left blank.
-        value = _json(name, text) if name in JSON_FIELDS else text
+        value = parse_json(name, text) if name in JSON_FIELDS else text
         if name in ("url", "text"):
             inputs.append({name: value})
         elif name == "inputs":
@@ -126,5 +126,6 @@ async def _read_multipart(request: Request, boundary: bytes, intake: Intake) -> 
             case "part_data":
                 text += data
             case "part_end":
-                fields.append(("url", await intake.finish(file, file_name)) if file else (name, _text(name, text)))
+                _check_field_count(len(fields) + 1)
+                fields.append(("url", await intake.finish(file, file_name)) if file else (name, as_text(name, text)))
     return fields

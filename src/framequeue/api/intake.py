@@ -5,6 +5,8 @@ import base64
 import binascii
 import hashlib
 import logging
+import re
+import string
 from urllib.parse import unquote_to_bytes
 
 from fastapi import Request
@@ -17,9 +19,12 @@ from framequeue.tasks.submission import StoredFile
 
 log = logging.getLogger(__name__)
 
+REMOVAL_PATIENCE_SECONDS = 1
+
+_removals: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
+
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """The whole body, for the formats that cannot stream."""
     chunks, size = [], 0
     declared = int(request.headers.get("content-length", 0))
     if declared <= limit:
@@ -30,6 +35,11 @@ async def read_body(request: Request, limit: int) -> bytes:
     if max(size, declared) > limit:
         raise JobError("too_large", f"this body may take {limit} bytes; send large files in a form or by /v1/uploads")
     return b"".join(chunks)
+
+
+def percent_decoded(data: bytes) -> bytes:
+    """In stretches that end before a `%`: the standard function keeps an object for every escape."""
+    return b"".join(unquote_to_bytes(found[0]) for found in re.finditer(rb"(?s).{1,65536}[^%]*", data))
 
 
 class IncomingFile:
@@ -76,8 +86,13 @@ class Intake:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self.keep:
-            return
+        if self._begun and not self.keep:
+            # The refusal does not wait for a store that has stalled; the removal goes on behind it.
+            _removals.add(removal := asyncio.create_task(self._remove_files()))
+            removal.add_done_callback(_removals.discard)
+            await asyncio.wait([removal], timeout=REMOVAL_PATIENCE_SECONDS)
+
+    async def _remove_files(self) -> None:
         try:
             for file in self._begun:
                 await file.abort()
@@ -107,12 +122,17 @@ class Intake:
         header, comma, content = url.partition(",")
         if not comma:
             raise JobError("invalid_input", "a data address is data:TYPE;base64,CONTENT")
-        data = unquote_to_bytes(content)
-        if header.lower().endswith(";base64"):
-            try:
-                # Wrapped lines, the URL-safe alphabet and missing padding are all common.
-                text = b"".join(data.split()).rstrip(b"=")
-                data = base64.b64decode(text + b"=" * (-len(text) % 4), altchars=b"-_", validate=True)
-            except binascii.Error as error:
-                raise JobError("invalid_input", f"the data address is not base64: {error}") from error
+        data = await asyncio.to_thread(_decoded, content, header.lower().endswith(";base64"))
         return await self.add(data, header[len("data:") :])
+
+
+def _decoded(content: str, in_base64: bool) -> bytes:
+    data = percent_decoded(content.encode())
+    if not in_base64:
+        return data
+    # Wrapped lines, the URL-safe alphabet and missing padding are all common.
+    data = data.translate(None, string.whitespace.encode()).rstrip(b"=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), altchars=b"-_", validate=True)
+    except binascii.Error as error:
+        raise JobError("invalid_input", f"the data address is not base64: {error}") from error
