@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+FIRST_BOXES = (b"ftyp", b"moov", b"mdat")
+
 
 class Box(NamedTuple):
     kind: bytes

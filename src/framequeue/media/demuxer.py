@@ -11,8 +11,9 @@ from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
 from framequeue.jobs.errors import JobError
+from framequeue.media.boxes import FIRST_BOXES, nested_boxes, read_at
 from framequeue.media.heap import release_freed_memory
-from framequeue.media.refusals import MAX_PIXELS, check_pixels, corrupt, truncated
+from framequeue.media.refusals import MAX_PIXELS, check_frame_count, check_pixels, corrupt, truncated
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
 
@@ -36,8 +37,19 @@ class _NamelessFile:
         return self._file.seek(offset) if 0 <= offset <= self._size else -1
 
 
+def _check_sample_tables(file: BinaryIO, size: int) -> None:
+    """FFmpeg takes memory for each frame that an MP4 or MOV header declares, whether or not the file has it."""
+    if read_at(file, 4, 4) not in FIRST_BOXES:
+        return
+    for _, start, end in nested_boxes(file, 0, size, b"moov", b"trak", b"mdia"):
+        if any(read_at(file, box.start + 8, 4) == b"vide" for box in nested_boxes(file, start, end, b"hdlr")):
+            for sizes in nested_boxes(file, start, end, b"minf", b"stbl", b"stsz"):
+                check_frame_count(int.from_bytes(read_at(file, sizes.start + 8, 4)))
+
+
 class Demuxer:
     def __init__(self, file: BinaryIO, size: int) -> None:
+        _check_sample_tables(file, size)
         self._file = _NamelessFile(file, size)
         self.moves = 0  # lets a paused reader notice that it has lost its place
         self._open()

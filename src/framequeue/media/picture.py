@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from framequeue.jobs.media import MediaInfo
 from framequeue.media.boxes import nested_boxes, read_at
@@ -65,12 +66,25 @@ class Picture:
         return image
 
     def _open(self) -> Image.Image:
+        # The AVIF library would refuse a huge picture without saying why.
+        for size in _properties(self._file, b"ispe", 12):
+            check_pixels(int.from_bytes(size[4:8]), int.from_bytes(size[8:]))
         try:
             image = Image.open(self._file, formats=[name for name in FORMATS if name in Image.OPEN])
         except UnidentifiedImageError as error:
             raise corrupt("it is not an image with a readable header and a supported kind of pixel") from error
         check_pixels(*image.size)
+        if isinstance(image, TiffImageFile):  # A tile is decoded whole, however little of it the picture covers.
+            check_pixels(*(image.tag_v2.get(tag, 0) for tag in (ExifTags.Base.TileWidth, ExifTags.Base.TileLength)))
         return image
+
+
+def _properties(file: BinaryIO, kind: bytes, length: int) -> list[bytes]:
+    """The start of each such property of a HEIC or AVIF file."""
+    if read_at(file, 4, 4) != b"ftyp":
+        return []
+    found = nested_boxes(file, 0, file.seek(0, os.SEEK_END), b"meta", b"iprp", b"ipco", kind)
+    return [read_at(file, box.start, length) for box in found]
 
 
 def _decode(image: Image.Image, least: Size | None) -> Image.Image:
@@ -101,7 +115,7 @@ def _colour_tags(image: Image.Image, file: BinaryIO) -> ColourTags | None:
     if nclx := image.info.get("nclx_profile"):
         return ColourTags(nclx["color_primaries"], nclx["transfer_characteristics"])
     if image.format == "AVIF":
-        for box in nested_boxes(file, 0, file.seek(0, os.SEEK_END), b"meta", b"iprp", b"ipco", b"colr"):
-            if (tags := read_at(file, box.start, 8)).startswith(b"nclx"):
+        for tags in _properties(file, b"colr", 8):
+            if tags.startswith(b"nclx"):
                 return ColourTags(int.from_bytes(tags[4:6]), int.from_bytes(tags[6:]))
     return None

@@ -10,6 +10,8 @@ from PIL import Image
 from framequeue.jobs.errors import JobError
 
 MAX_PIXELS = 300_000_000
+MAX_SIDE = 250_000  # Each row, and each weight of a resize, takes memory of its own.
+MAX_VIDEO_FRAMES = 20_000_000
 
 
 def truncated() -> JobError:
@@ -27,6 +29,13 @@ def too_large(found: str) -> JobError:
 def check_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise too_large(f"{width} x {height} pixels")
+    if max(width, height) > MAX_SIDE:
+        raise JobError("too_large", f"The picture has {width} x {height} pixels; the limit is {MAX_SIDE:,} a side.")
+
+
+def check_frame_count(count: int) -> None:
+    if count > MAX_VIDEO_FRAMES:
+        raise JobError("too_large", f"The video has {count:,} frames; the limit is {MAX_VIDEO_FRAMES:,}.")
 
 
 @contextmanager
@@ -36,12 +45,12 @@ def refusing_bad_content() -> Iterator[None]:
         yield
     except JobError:
         raise
+    except MemoryError as error:
+        raise JobError("too_large", "The file is too large: decoding it takes more than a decoder's memory.") from error
     except FFmpegError as error:
         raise corrupt(str(error.strerror)) from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise too_large("its header declares too many pixels") from error
-    except MemoryError as error:
-        raise too_large("it does not fit in memory") from error
     except Exception as error:
         # EINVAL is a seek to an impossible offset that the content asked for.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):

@@ -2,7 +2,7 @@
 
 from typing import BinaryIO
 
-from framequeue.media.boxes import boxes, read_at
+from framequeue.media.boxes import FIRST_BOXES, boxes, read_at
 
 _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
 _ASF_MAGIC = b"\x30\x26\xb2\x75\x8e\x66\xcf\x11"
@@ -15,7 +15,7 @@ _TRANSPORT_LAYOUTS = ((0, 188), (4, 192), (0, 204))
 
 def is_cut_short(file: BinaryIO, size: int) -> bool:
     head = read_at(file, 0, 1024)
-    if head[4:8] in (b"ftyp", b"moov", b"mdat"):
+    if head[4:8] in FIRST_BOXES:
         return _boxes_cut(file, size)
     if head.startswith(_MATROSKA_MAGIC):
         return _matroska_cut(file, size)
