@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from framequeue.cli.compile import compile_models
 from framequeue.cli.options import (
     Allow,
     Data,
@@ -285,6 +286,9 @@ def models(url: Url = None, key: Key = None, data: Data = None, as_json: Json = 
         from framequeue.tasks.routing import Router
 
         print_models(Router(load_catalog(settings.catalog)).models(), as_json=as_json)
+
+
+app.command("compile")(compile_models)
 
 
 @app.command()
