@@ -11,7 +11,7 @@ from framequeue.backends.agreement import Trial
 from framequeue.backends.cuda.backend import pass_sizes
 from framequeue.backends.cuda.engines import FP32, HALVES, Engine
 from framequeue.backends.cuda.tuning import choose
-from framequeue.backends.devices import VISIBLE, open_backend, pin_gpu
+from framequeue.backends.devices import VISIBLE, VISIBLE_CORES, each_device, open_backend, pin_cores, pin_gpu
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import SetupError
 from framequeue.settings import Settings
@@ -59,7 +59,7 @@ def test_a_worker_sees_its_gpu_alone(host, gpus, visible, device, environment):
         (2, None, "cuda", "could mean several GPUs; the choices are cuda:0, cuda:1$"),
         (2, None, "cuda:2", "'cuda:2' is missing; the choices are cuda:0, cuda:1$"),
         (4, "3", "cuda:3", "is missing; the choices within CUDA_VISIBLE_DEVICES='3' are cuda:0$"),
-        (2, None, "cuda:-1", "use 'cpu', 'cuda' or 'cuda:N'"),
+        (2, None, "cuda:-1", "use cpu, cuda, cuda:N"),
         (2, None, "gpu", "no backend for the device 'gpu'"),
     ],
 )
@@ -82,6 +82,57 @@ def test_a_second_gpu_stays_visible(host, monkeypatch, device, second, visible, 
     assert (open_backend(entry, settings, print).second_device, os.environ[VISIBLE]) == (named, visible)
 
 
+@pytest.fixture
+def chips(monkeypatch, tmp_path):
+    def install(count, visible):
+        for number in range(count):
+            (tmp_path / f"neuron{number}").touch()
+        monkeypatch.setattr("framequeue.backends.devices.DEVICE_FILES", tmp_path)
+        monkeypatch.setattr(os, "environ", {VISIBLE_CORES: visible} if visible else {})
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("count", "visible", "device", "pinned"),
+    [
+        (6, None, "neuron:2-5", "2-5"),
+        (6, None, "neuron:11", "11"),
+        (6, None, "neuron", "0-1"),
+        (6, "4-7", "neuron", "4-7"),
+        (6, "4-7", "neuron:0-1", "4-5"),
+        (6, "8, 10-11", "neuron:0-1", "8,10"),
+    ],
+)
+def test_a_worker_sees_its_neuron_cores_alone(chips, count, visible, device, pinned):
+    chips(count, visible)
+    pin_cores(device)
+    assert os.environ == {VISIBLE_CORES: pinned}
+
+
+@pytest.mark.parametrize(
+    ("count", "visible", "device", "message"),
+    [
+        (0, None, "neuron", "it has no /dev/neuron"),
+        (1, None, "neuron:1-2", "'neuron:1-2' is missing; the cores are neuron:0-1$"),
+        (1, None, "neuron:1-0", "is missing"),
+        (6, "4-5", "neuron:4", "the cores within NEURON_RT_VISIBLE_CORES='4-5' are neuron:0-1$"),
+        (1, "all", "neuron", "is not a list of cores"),
+    ],
+)
+def test_neuron_cores_that_are_not_there_are_an_error(chips, count, visible, device, message):
+    chips(count, visible)
+    with pytest.raises(SetupError, match=message):
+        pin_cores(device)
+
+
+def test_devices_are_looked_for_without_pinning_the_caller(monkeypatch):
+    monkeypatch.setenv(VISIBLE_CORES, "0-3")
+    assert (each_device("neuron:2"), os.environ[VISIBLE_CORES]) == (["neuron:2"], "0-3")
+    with pytest.raises(SetupError, match=r"^the device 'neuron:4' is missing"):
+        each_device("neuron:4")
+
+
 def test_it_is_too_late_to_pin_once_cuda_has_started(host):
     host(2, started=True)
     with pytest.raises(SetupError, match="CUDA started before 'cuda:1' could be pinned"):
@@ -89,20 +140,19 @@ def test_it_is_too_late_to_pin_once_cuda_has_started(host):
 
 
 @pytest.mark.parametrize(
-    ("half", "fp8", "leeway", "chosen"),
+    ("half", "fp8", "chosen"),
     [
-        ((600, 1), (800, 0.9993), 1, "fp8"),
-        ((600, 1), (610, 0.9993), 1, "cuda-fp16"),
-        ((600, 1), (800, 0.998), 1, "cuda-fp16"),
-        ((600, 1), (800, 0.998), 2, "fp8"),
-        ((61, 1), (800, 0), 1, "cuda-fp32"),
+        ((600, 1), (800, 0.9993), "fp8"),
+        ((600, 1), (610, 0.9993), "cuda-fp16"),
+        ((600, 1), (800, 0.998), "cuda-fp16"),
+        ((61, 1), (800, 0), "cuda-fp32"),
     ],
-    ids=["faster", "hardly faster", "wrong", "within its leeway", "nothing gains"],
+    ids=["faster", "hardly faster", "wrong", "nothing gains"],
 )
-def test_precision_is_given_up_only_for_speed(half, fp8, leeway, chosen):
+def test_precision_is_given_up_only_for_speed(half, fp8, chosen):
     figures = {FP32: (60, 1), HALVES[0]: half, Engine("fp8", torch.float16): fp8}
     trials = {x: Trial(engine=x.name, rows_per_second=rate, mean_cosine=mean) for x, (rate, mean) in figures.items()}
-    assert choose(trials, leeway).name == chosen
+    assert choose(trials).name == chosen
 
 
 @pytest.mark.parametrize(

@@ -118,10 +118,30 @@ def test_a_job_that_outlasts_its_lease_runs_once(roles, gate):
     assert api.finished(job)["attempts"] == 1
 
 
-def test_a_stopped_worker_hands_its_job_back_at_no_cost(roles, gate):
+def test_sigterm_finishes_the_jobs_in_hand_and_takes_no_more(roles, gate):
     api, worker = roles
     job = gate.hold(api)
     worker.ask_to_stop()
+    children(worker, "model_process")[0].terminate()  # As systemd would.
+    eventually(lambda: api.workers("echo")[0]["state"] == "stopping")
+    later = api.submit("later")
+    assert api.job(job, wait=4)["status"] == "running"  # Longer than a lease, and than Ctrl-C waits.
+    gate.open()
+    assert worker.stop(patience=30) == 0
+    assert [(x["status"], x["attempts"]) for x in map(api.job, (job, later))] == [("succeeded", 1), ("queued", 0)]
+
+
+@pytest.mark.parametrize(
+    ("drain_seconds", "signals"), [(0.5, [signal.SIGTERM]), (600, [signal.SIGTERM, signal.SIGINT])]
+)
+def test_a_stopped_worker_hands_its_job_back_at_no_cost(site, gate, drain_seconds, signals):
+    site.values["drain_seconds"] = drain_seconds
+    api = site.start_valkey().listen("api")
+    worker = site.worker(api)
+    job = gate.hold(api)
+    for number in signals:
+        worker.ask_to_stop(number)
+        eventually(lambda: all(x["state"] == "stopping" for x in api.workers("echo")))
     assert worker.stop(patience=30) == 0
     assert (api.job(job)["status"], api.job(job)["attempts"], api.workers("echo")) == ("queued", 0, [])
 

@@ -33,8 +33,8 @@ class Process:
     def exit_code(self) -> int | None:
         return self._popen.poll()
 
-    def ask_to_stop(self) -> None:
-        self._popen.terminate()
+    def ask_to_stop(self, number: int = signal.SIGTERM) -> None:
+        self._popen.send_signal(number)
 
     def stop(self, patience: float = 0) -> int:
         """Wait up to `patience` seconds for the process to end, kill it if need be, and give its exit code."""

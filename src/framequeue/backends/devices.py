@@ -2,15 +2,23 @@
 
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from framequeue.backends.base import Backend
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
+from framequeue.processes import python_command
 from framequeue.settings import Settings
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 GPU = r"cuda(:[0-9]+)?"
+VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
+NEURON = r"neuron(:[0-9]{1,3}(-[0-9]{1,3})?)?"
+CORES_PER_CHIP = 2
+DEVICE_FILES = Path("/dev")
 
 
 def open_backend(entry: Entry, settings: Settings, report: Callable[[str], None]) -> Backend:
@@ -34,7 +42,38 @@ def _backend(entry: Entry, settings: Settings, report: Callable[[str], None]) ->
         from framequeue.backends.cuda.backend import CudaBackend
 
         return CudaBackend(entry, settings, report)
-    raise SetupError(f"there is no backend for the device {entry.device!r}; use 'cpu', 'cuda' or 'cuda:N'")
+    if re.fullmatch(NEURON, entry.device):
+        pin_cores(entry.device)
+        from framequeue.backends.neuron.backend import NeuronBackend
+
+        return NeuronBackend(entry, settings, report)
+    raise _unknown(entry.device)
+
+
+def _unknown(device: str) -> SetupError:
+    return SetupError(f"there is no backend for the device {device!r}; use cpu, cuda, cuda:N, neuron:N or neuron:A-B")
+
+
+def each_device(device: str) -> list[str]:
+    """The devices that a name stands for on this host: for `cuda`, every GPU. This process loads no runtime."""
+    if device == "cpu":
+        return [device]
+    found = subprocess.run(python_command(__name__, device), capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if found.returncode:
+        raise SetupError(found.stderr.strip().rpartition("\n")[2] or f"looking for the device {device!r} crashed")
+    return found.stdout.splitlines()[-1].split()
+
+
+def _find(device: str) -> list[str]:
+    if device == "cuda" and (names := gpu_names()):
+        return names
+    if re.fullmatch(GPU, device):
+        pin_gpu(device)
+    elif re.fullmatch(NEURON, device):
+        pin_cores(device)
+    else:
+        raise _unknown(device)
+    return [device]
 
 
 def gpu_names() -> list[str]:
@@ -66,3 +105,37 @@ def pin_gpu(*devices: str) -> None:
     if torch.cuda.is_initialized() or len(gpu_names()) != len(devices):  # type: ignore[no-untyped-call]
         message = f"CUDA started before {devices[0]!r} could be pinned; set {VISIBLE} to that GPU and use 'cuda'"
         raise SetupError(message)
+
+
+def _numbers(listed: str) -> list[int]:
+    """Such as `0-3,6`."""
+    spans = [span.split("-") for span in listed.split(",") if span.strip()]
+    return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def pin_cores(device: str) -> None:
+    """Hides every other NeuronCore. Plain `neuron` takes what the variable names, or else the first chip."""
+    visible = os.environ.get(VISIBLE_CORES)
+    within = f" within {VISIBLE_CORES}={visible!r}" if visible else ""
+    chips = len(list(DEVICE_FILES.glob("neuron[0-9]*")))
+    try:
+        cores = _numbers(visible) if visible else list(range(chips * CORES_PER_CHIP))
+    except ValueError:
+        raise SetupError(f"{VISIBLE_CORES}={visible!r} is not a list of cores, such as 0-1") from None
+    if not cores:
+        raise SetupError(f"there is no backend for the device {device!r} on this host: it has no /dev/neuron*{within}")
+    if asked := device.partition(":")[2]:
+        if not (places := _numbers(asked)) or places[-1] >= len(cores):
+            raise SetupError(f"the device {device!r} is missing; the cores{within} are neuron:0-{len(cores) - 1}")
+        cores = [cores[place] for place in places]
+    elif not visible:
+        cores = cores[:CORES_PER_CHIP]
+    in_a_row = len(cores) > 1 and cores == list(range(cores[0], cores[-1] + 1))
+    os.environ[VISIBLE_CORES] = f"{cores[0]}-{cores[-1]}" if in_a_row else ",".join(map(str, cores))
+
+
+if __name__ == "__main__":
+    try:
+        print(*_find(sys.argv[1]))
+    except SetupError as error:
+        sys.exit(str(error))

@@ -1,14 +1,16 @@
 """The roles of `framequeue serve`: a worker for each model that is named or has had a job, and a dispatcher."""
 
 import logging
-import os
 import time
 
+from framequeue.catalog import load_catalog
+from framequeue.cli.roles import start_role
 from framequeue.jobs.errors import JobError, SetupError
-from framequeue.jobs.workers import WorkerInfo
-from framequeue.processes import Process, python_command
+from framequeue.jobs.workers import WorkerInfo, hardware_of, queue_of
+from framequeue.processes import Process
 from framequeue.settings import Settings
-from framequeue.store.records import Outcome, Overview, Records, failure
+from framequeue.store.fleet import Fleet, Overview
+from framequeue.store.records import Outcome, Records, failure
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +21,12 @@ REFUSED_AT_ONCE = 1000
 
 class Supervisor:
     def __init__(self, settings: Settings, records: Records, catalog: list[str], named: list[str]) -> None:
-        self._settings = settings
+        # Whoever stops `serve` is waiting, and a job that is handed back loses only time.
+        self._settings = settings.model_copy(update={"drain_seconds": 0})
         self._records = records
+        self._fleet = Fleet(records, settings.lease_seconds)
         self.catalog = catalog
+        self._hardware = {name: hardware_of(entry.device) for name, entry in load_catalog(settings.catalog).items()}
         self._named = named
         self._wanted = set(named)
         self._workers: dict[str, Process] = {}
@@ -30,47 +35,48 @@ class Supervisor:
         self._dispatcher_started = -RESTART_SECONDS
 
     def tend(self, overview: Overview) -> None:
-        self._wanted.update(model for model in self.catalog if overview.backlogs.get(model))
+        for queue in overview.queues:
+            if queue.queued and (hardware := self._hardware.get(queue.model)):
+                if queue.hardware in (None, hardware):
+                    self._wanted.add(queue.model)
+                else:
+                    cause = f"this service runs {queue.model} on {hardware}, and not on {queue.hardware}"
+                    self._refuse(queue_of(queue.model, queue.hardware), cause)
         for model in list(self._wanted):
             worker = self._workers.get(model)
             if worker is None:
                 if time.monotonic() >= self._not_before.get(model, 0):
-                    self._workers[model] = self._start("worker", f"--model={model}")
+                    self._workers[model] = start_role(self._settings, "worker", f"--model={model}")
             elif worker.exit_code is not None:
                 self._ended(model, self._workers.pop(model).stop())
         if self._dispatcher and self._dispatcher.exit_code is not None:
             log.warning("the dispatcher ended with code %d", self._dispatcher.stop())
             self._dispatcher = None
         if overview.batches and not self._dispatcher and time.monotonic() > self._dispatcher_started + RESTART_SECONDS:
-            self._dispatcher, self._dispatcher_started = self._start("dispatcher"), time.monotonic()
-
-    def _start(self, *role: str) -> Process:
-        settings = self._settings
-        folders = [f"--allow={folder}" for folder in settings.allow if folder.is_dir()]
-        variables = {
-            "FRAMEQUEUE_REDIS_URL": settings.redis_url,
-            "FRAMEQUEUE_ALLOW_NETWORKS": ",".join(map(str, settings.allow_networks)),
-        }
-        command = python_command("framequeue", *role, f"--data={settings.data}", *folders)
-        return Process(command, env=os.environ | variables)
+            self._dispatcher, self._dispatcher_started = start_role(self._settings, "dispatcher"), time.monotonic()
 
     def _ended(self, model: str, code: int) -> None:
-        workers = [worker for worker in self._records.overview().workers if worker.model == model]
-        if failed := next((worker for worker in workers if worker.state == "failed"), None):
-            self._give_up(failed)
+        workers = [worker for worker in self._fleet.overview().workers if worker.model == model]
+        if failed := [worker for worker in workers if worker.state == "failed"]:
+            for worker in failed:
+                self._fleet.announce(worker, leaving=True)
+            self._give_up(failed[0])
         else:
             log.warning("the worker of %s ended with code %d; starting another", model, code)
             self._not_before[model] = time.monotonic() + RESTART_SECONDS
 
     def _give_up(self, worker: WorkerInfo) -> None:
         """No other worker will come, so the jobs end with the cause. A later job tries the model again."""
-        self._records.announce(worker, leaving=True)
         if worker.model in self._named:
             raise SetupError(f"{worker.model} could not be loaded")
         self._wanted.remove(worker.model)
-        cause = failure(JobError("model_unavailable", worker.detail))
-        while claims := self._records.claim(worker.model, REFUSED_AT_ONCE, REFUSED_AT_ONCE).claims:
-            self._records.commit([Outcome(claim, "failed", cause) for claim in claims])
+        for hardware in (None, hardware_of(worker.device)):
+            self._refuse(queue_of(worker.model, hardware), worker.detail)
+
+    def _refuse(self, queue: str, cause: str) -> None:
+        body = failure(JobError("model_unavailable", cause))
+        while claims := self._records.claim(queue, REFUSED_AT_ONCE, REFUSED_AT_ONCE).claims:
+            self._records.commit([Outcome(claim, "failed", body) for claim in claims])
 
     def stop(self) -> None:
         processes = [*self._workers.values(), *filter(None, [self._dispatcher])]

@@ -33,7 +33,8 @@ class WorkerInfo(BaseModel):
     jobs: int = Field(0, description="Jobs that it has ended. This and what follows are totals since it started.")
     items: dict[str, int] = Field({}, description="Inputs processed, by kind.")
     batches: int = 0
-    batch_sizes: dict[int, int] = Field({}, description="How many of its batches had each number of places.")
+    batch_sizes: dict[int, int] = Field({}, description="Its batches, by their places rounded up to a power of two.")
+    places: int = Field(0, description="The sum of its batches' sizes.")
     model_seconds: float = 0
     stages: dict[str, float] = Field({}, description="Seconds that its jobs spent in queue, fetch, decode and model.")
 
@@ -46,6 +47,7 @@ class QueueInfo(BaseModel):
     hardware: Hardware | None = Field(description="Null for the queue that all of the model's workers serve.")
     queued: int
     age: float = Field(description="Seconds since its oldest job was submitted.")
+    live_age: float = Field(description="The same for its live jobs.")
 
 
 class ModelInfo(BaseModel):

@@ -20,12 +20,13 @@ function operations.heartbeat()
   return {call('HGET', 'fq:weights', model) or '', backlog(model) + backlog(own)}
 end
 
--- Gives how many jobs are running or backing off, each queue with its backlog and age, the living workers,
+-- Gives how many jobs are running or backing off, each queue with its backlog and ages, the living workers,
 -- and how many batches need a dispatcher.
 function operations.survey()
   local queues, workers = {}, {}
   for _, queue in ipairs(call('SMEMBERS', 'fq:models')) do
-    queues[#queues + 1] = {queue, backlog(queue), now - (oldest(queue) or now)}
+    local live = call('ZRANGE', pending(queue, 'live'), 0, 0, 'WITHSCORES')[2]
+    queues[#queues + 1] = {queue, backlog(queue), now - (oldest(queue) or now), now - (live or now)}
   end
   for _, worker in ipairs(call('ZRANGEBYSCORE', 'fq:heartbeats', now + 1, '+inf')) do
     workers[#workers + 1] = call('HGET', 'fq:workers', worker)

@@ -55,9 +55,10 @@ class Fleet:
     def overview(self) -> Overview:
         in_progress, rows, workers, batches = self._records.run("survey")
         queues = []
-        for name, backlog, age in sorted(rows):
+        for name, backlog, *ages in sorted(rows):
             model, _, hardware = name.decode().partition("@")
-            queues.append(QueueInfo(model=model, hardware=hardware or None, queued=backlog, age=max(0, age) / 1e6))
+            age, live_age = (max(0, x) / 1e6 for x in ages)
+            queues.append(QueueInfo(model=model, hardware=hardware or None, queued=backlog, age=age, live_age=live_age))
         return Overview(in_progress, queues, [WorkerInfo.model_validate_json(info) for info in workers], batches)
 
     def tally(self) -> tuple[list[Ended], list[RunningBatch]]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from framequeue.jobs.errors import JobError, SetupError
+from framequeue.logs import show_logs
 from framequeue.processes import Process, python_command
 
 HEADER_BYTES = 8
@@ -103,6 +104,9 @@ class Child:
 
 def answer_calls(make: Callable[[Report], object]) -> None:
     """The child's main loop. A method gets the files that came with its call first, and must close them."""
+    # systemd signals every process of a unit, and the worker needs this one while it drains.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    show_logs(os.environ.get("FRAMEQUEUE_LOG_FORMAT", "text"))
     link = socket.socket(fileno=int(sys.argv[1]))
     target = make(lambda step: _send(link, _Progress(step)))
     with suppress(EOFError, ConnectionError):

@@ -10,6 +10,7 @@ from redis import RedisError
 
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, PassingError, explain
+from framequeue.jobs.workers import hardware_of
 from framequeue.models import Unfinished
 from framequeue.store.drafts import DraftSender
 from framequeue.store.records import Claim, Ending, Outcome, failure
@@ -52,19 +53,20 @@ class Pipeline:
 
     def drain(self) -> None:
         """The Celery task: claims until the queue is empty. It does not wait for the last jobs to finish."""
-        ledger = self._ledger
+        ledger, hardware = self._ledger, hardware_of(self._entry.device)
         while True:
             try:
                 with self._claiming:
                     if self._closed:
                         return
-                    claimed = self._queue.records.claim(self._entry.name, ledger.room, ledger.window, ledger.spare)
+                    claimed = self._queue.records.claim(
+                        self._entry.name, ledger.room, ledger.window, ledger.spare, hardware, self._model.weights
+                    )
                     self._start(claimed.claims)
             except RedisError as error:
                 log.warning("cannot claim; a sweep will wake this worker again: %s", error)
                 return
-            if claimed.wake_another:
-                self._queue.wake([self._entry.name])
+            self._queue.wake(claimed.wake_another)
             if not claimed.room_needed:
                 return
             # Not for ever: a cheaper job may come to the front, or a live one that can use the spare room.
@@ -144,7 +146,8 @@ class Pipeline:
             answers = self._model.run(staying, joining, meanwhile=self._clear_up)
         except ChildDied as death:
             attempts = {piece.attempt for piece in staying + joining}
-            log.warning("the model %s on the jobs %s", death, [attempt.claim.id for attempt in attempts])
+            for attempt in attempts:
+                log.warning("job %s: the model %s", attempt.claim.id, death)
             ending: Ending = "crashed_model" if len(attempts) == 1 else "suspected"
             self._ledger.end(*((x, ending, failure(JobError("crashed", f"the model {death}"))) for x in attempts))
             return []

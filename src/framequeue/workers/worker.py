@@ -1,10 +1,12 @@
 """Starts the parts of a worker, and stops them in order."""
 
 import logging
+import math
 import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,13 +15,16 @@ from redis import RedisError
 from framequeue.backends.cpu.machine import cores
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
-from framequeue.jobs.workers import WorkerInfo
+from framequeue.jobs.workers import WorkerInfo, hardware_of, queue_of
+from framequeue.logs import redact
 from framequeue.settings import Settings
 from framequeue.store.drafts import DraftSender
 from framequeue.tasks.app import DRAIN, queue_name
 from framequeue.tasks.queue import Queue
+from framequeue.workers.announcer import Announcer
 from framequeue.workers.decoders import Decoders
 from framequeue.workers.ledger import Ledger
+from framequeue.workers.meter import Meter
 from framequeue.workers.pipeline import Pipeline
 from framequeue.workers.reader import Reader
 from framequeue.workers.resident import Resident
@@ -34,16 +39,23 @@ class Worker:
         self._entry = entry
         self._settings = settings
         id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
-        self._info = WorkerInfo(id=id, model=entry.name, device=entry.device)
+        self._info = WorkerInfo(id=id, model=entry.name, device=entry.device, revision=entry.revision)
+        self._queues = [entry.name, queue_of(entry.name, hardware_of(entry.device))]
         self._queue = Queue(settings)
+        meter = Meter(self._info)
         # One batch in the model, and the next being fetched and decoded.
-        self._ledger = Ledger(self._queue, window=2 * entry.batch_size)
+        self._ledger = Ledger(self._queue, window=2 * entry.batch_size, committed=meter.count)
+        self._model = Resident(entry, settings, self._info)
+        self._announcer = Announcer(self._info, settings, self._queue, self._ledger, self._model, meter)
         self._pipeline: Pipeline | None = None
         self._fault: BaseException | None = None
         self._stopping = threading.Event()
         self._stopped = threading.Event()
+        self._deadline = math.inf
 
-    def stop(self) -> None:
+    def stop(self, drain_seconds: float = 0) -> None:
+        """The jobs in hand get that long to finish, and then a last few seconds. A later call can only shorten it."""
+        self._deadline = min(self._deadline, time.monotonic() + drain_seconds)
         self._stopping.set()
 
     def run(self) -> None:
@@ -54,6 +66,10 @@ class Worker:
         self._stopping.wait()
         if self._pipeline:
             self._pipeline.stop_claiming()
+        if self._ledger.attempts:
+            log.info("stopping, with %d jobs in hand", len(self._ledger.attempts))
+        while self._ledger.room < self._ledger.window and (left := self._deadline - time.monotonic()) > 0:
+            self._ledger.wait_for_room(self._ledger.window, min(left, self._queue.tick_seconds))
         self._ledger.hand_back(STOP_PATIENCE_SECONDS)
         self._stopped.set()
         keeper.join(STOP_PATIENCE_SECONDS)
@@ -67,21 +83,25 @@ class Worker:
             try:
                 part()
             except BaseException as error:
-                self._fault = self._fault or error
-                if isinstance(error, SetupError):
-                    self._info.state, self._info.detail = "failed", str(error)
+                self._fail(error)
             self.stop()
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         return thread
 
+    def _fail(self, error: BaseException) -> None:
+        self._fault = self._fault or error
+        if isinstance(error, SetupError):
+            self._info.state, self._info.detail = "failed", redact(str(error))
+        self.stop()
+
     def _work(self) -> None:
-        entry, settings = self._entry, self._settings
-        model = Resident(entry, settings, self._info)
+        entry, settings, model = self._entry, self._settings, self._model
         decoders = Decoders(cores() + 1)
         exact = entry.precision == "exact"
         reader = Reader(self._queue.sources, decoders, model.load(), exact, settings.decode_timeout)
+        self._announcer.join()
         drafts = DraftSender(settings)
         self._start(drafts.send_forever)
         self._pipeline = pipeline = Pipeline(entry, self._queue, self._ledger, reader, model, drafts)
@@ -95,7 +115,7 @@ class Worker:
 
         def drain() -> None:
             if self._stopping.is_set():
-                self._queue.wake([self._entry.name])  # The wake-up was meant for a worker that stays.
+                self._queue.wake(self._queues)  # The wake-up was meant for a worker that stays.
                 self._stopped.wait()
             pipeline.drain()
 
@@ -104,7 +124,7 @@ class Worker:
         app.WorkController(
             hostname=self._info.id,
             pool_cls="solo",
-            queues=[queue_name(self._entry.name)],
+            queues=[queue_name(name) for name in self._queues],
             without_gossip=True,
             without_mingle=True,
             without_heartbeat=True,
@@ -121,8 +141,8 @@ class Worker:
 
     def _announce(self) -> None:
         try:
-            # A failure stays on show for a while, so that the jobs that wait can say why.
-            leaving = self._stopping.is_set() and self._info.state != "failed"
-            self._queue.records.announce(self._info, leaving=leaving)
+            self._announcer.announce(stopping=self._stopping.is_set(), stopped=self._stopped.is_set())
+        except SetupError as error:
+            self._fail(error)
         except RedisError as error:
             log.warning("cannot reach Redis: %s", error)
