@@ -1,13 +1,15 @@
 """`embed` and `classify`, for any model that puts pictures and text in one vector space."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, StringConstraints, field_validator
+from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from framequeue.backends.base import Array
 from framequeue.jobs.media import Kind
 from framequeue.models.interface import Frames, Params, Result
+
+MAX_PROMPT_CHARACTERS = 2**22
 
 
 class MatchingParams(Params):
@@ -39,6 +41,13 @@ class ClassifyParams(MatchingParams):
         if "{}" not in template:
             raise ValueError("it needs {} where the label goes")
         return template
+
+    @model_validator(mode="after")
+    def _prompts_fit(self) -> Self:
+        size = len(self.template) * len(self.labels) + self.template.count("{}") * sum(map(len, self.labels))
+        if size > MAX_PROMPT_CHARACTERS:
+            raise ValueError(f"the labels, each in its template, may come to {MAX_PROMPT_CHARACTERS} characters")
+        return self
 
     @property
     def prompts(self) -> list[str]:

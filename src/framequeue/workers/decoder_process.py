@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -9,7 +11,7 @@ from typing import BinaryIO
 
 from PIL import Image
 
-from framequeue.jobs.errors import JobError
+from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.media import MediaInfo
 from framequeue.jobs.request import MAX_FRAMES
 from framequeue.media import Video, open_media
@@ -18,7 +20,9 @@ from framequeue.workers.lending import readable
 from framequeue.workers.pieces import Decoded, Order, Segment, Shown
 
 MAX_SEGMENTS = 20_000
+MAX_SEGMENTS_FRAMES = 1_000_000
 MAX_PIXELS_SHOWN = 2**30
+MAX_MEMORY_BYTES = 8 * 2**30  # For the bombs that no header gives away.
 
 
 @contextmanager
@@ -27,6 +31,8 @@ def _only_job_errors() -> Iterator[None]:
         yield
     except JobError:
         raise
+    except OSError as error:  # The media reader has turned those that the content causes into refusals.
+        raise PassingError("worker_error", f"the file could not be read: {error}") from error
     except Exception as error:
         raise JobError("decode_failed", f"the file could not be decoded: {error!r}") from error
 
@@ -44,18 +50,22 @@ def _end(video: Video, order: Order) -> float:
     return min(order.end or math.inf, video.info.duration or 0)
 
 
-def _segments(video: Video, order: Order) -> list[Segment]:
+def _segments(video: Video, order: Order, report: Report) -> Iterator[Segment]:
     length, end = order.segment_seconds, _end(video, order)
     if length is None:
-        return []
+        return
     # A last part under a millisecond is rounding, not a segment.
     count = max(1, math.ceil((end - order.start - 1e-3) / length))
     if count > MAX_SEGMENTS:
         message = f"segments of {length:g} s make {count} of this video; the limit is {MAX_SEGMENTS}"
         raise JobError("too_large", message)
+    if count * order.frames > MAX_SEGMENTS_FRAMES:
+        message = f"{count} segments of {order.frames} frames are more than the limit of {MAX_SEGMENTS_FRAMES} frames"
+        raise JobError("too_large", message)
     starts = [round(order.start + index * length, 6) for index in range(count)]
-    bounds = zip(starts, [*starts[1:], end], strict=True)
-    return [Segment(a, b, video.pick(order.frames, a, b, keyframes=order.keyframes)) for a, b in bounds]
+    for a, b in zip(starts, [*starts[1:], end], strict=True):
+        yield Segment(a, b, video.pick(order.frames, a, b, keyframes=order.keyframes))
+        report("choosing frames")  # For a long video this reads the whole file, which is not a hang.
 
 
 class Decoder:
@@ -84,7 +94,7 @@ class Decoder:
                 self._append(memory, iter([media.read(shown_at)]))
                 return Decoded(media.info, Shown("image", 1, size), [])
             times = media.pick(order.frames, order.start, order.end, keyframes=order.keyframes)
-            segments = _segments(media, order)
+            segments = list(_segments(media, order, self._report))
             self._append(memory, media.read([] if 0 in order.done else times, shown_at))
             if segments:
                 left = (x for part, x in enumerate(segments, 1) if part not in order.done)
@@ -110,4 +120,7 @@ class Decoder:
 
 
 if __name__ == "__main__":
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if sys.platform == "linux" and not 0 <= soft <= MAX_MEMORY_BYTES:
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, hard))
     answer_calls(Decoder)

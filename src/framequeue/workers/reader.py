@@ -20,6 +20,7 @@ from framequeue.workers.lending import Loan
 from framequeue.workers.pieces import Decoded, Loaded, Order, Shown
 
 TEXT = MediaInfo(kind="text")
+MAX_SEGMENTS_BYTES = 256 * 2**20
 
 
 @contextmanager
@@ -28,6 +29,14 @@ def _naming(place: str, needed: bool) -> Iterator[None]:
         yield
     except JobError as error:
         raise type(error)(error.code, f"{place}: {error.message}" if needed else error.message) from error
+
+
+def _check_result_size(attempt: Attempt) -> None:
+    """The whole video's result comes first, and each segment's is much like it."""
+    each, count = len(attempt.results.get(0, b"")), len(attempt.segments)
+    if each * count > MAX_SEGMENTS_BYTES:
+        found = f"{count} segments with {each} bytes of results each are over the limit of {MAX_SEGMENTS_BYTES} bytes"
+        raise JobError("too_large", f"{found}; use longer segments or fewer labels, or split the job by start and end")
 
 
 def text_piece(attempt: Attempt) -> Piece | None:
@@ -66,6 +75,7 @@ class Reader:
                     continue
                 if attempt.ended or attempt.giving_way:
                     return False
+                _check_result_size(attempt)
                 before, (whole,) = piece.done, piece.inputs
                 assert decoder and before and isinstance(whole, Shown)
                 shown = whole._replace(frames=len(times), times=times, span=(start, end))
