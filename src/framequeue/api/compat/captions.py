@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from framequeue.api.bodies import read_json
 from framequeue.api.compat.answering import MAX_BODY_BYTES, Asking
-from framequeue.api.intake import read_body
 from framequeue.jobs.errors import JobError, explain
 from framequeue.jobs.request import Input
 from framequeue.models.interface import evenly
@@ -55,7 +55,7 @@ class VideoMessage(BaseModel):
 
 async def _read(asking: Asking, kind: type[Message]) -> Message:
     try:
-        return kind.model_validate_json(await read_body(asking.request, MAX_BODY_BYTES))
+        return kind.model_validate(await read_json(asking.request, MAX_BODY_BYTES))
     except ValidationError as error:
         raise JobError("invalid_request", explain(error)) from error
 

@@ -3,13 +3,12 @@
 import asyncio
 from typing import Any
 
-import msgpack
 import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
+from framequeue.api.bodies import read_msgpack
 from framequeue.api.compat.answering import MAX_BODY_BYTES, Asking
-from framequeue.api.intake import read_body
 from framequeue.jobs.errors import JobError, explain
 from framequeue.jobs.request import MAX_INPUTS, Input
 
@@ -25,11 +24,9 @@ class Message(BaseModel):
 
 async def _read_message(request: Request) -> tuple[list[bytes], list[str]]:
     try:
-        message = Message.model_validate(msgpack.unpackb(await read_body(request, MAX_BODY_BYTES)))
+        message = Message.model_validate(await read_msgpack(request, MAX_BODY_BYTES))
     except ValidationError as error:
         raise JobError("invalid_request", explain(error)) from error
-    except (ValueError, msgpack.UnpackException) as error:
-        raise JobError("malformed_request", f"the body is not msgpack: {error!r}") from error
     images, texts = (message.images or [], [message.text] if isinstance(message.text, str) else message.text or [])
     if (images and texts) or (message.images is None and message.text is None):
         raise JobError("invalid_request", "send either `images` or `text`")
