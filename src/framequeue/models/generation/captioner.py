@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from framequeue.backends.base import Array, Backend, Forward
 from framequeue.backends.buckets import forward_parts
 from framequeue.jobs.errors import JobError, SetupError, explain
+from framequeue.models.generation.chat import Message
 from framequeue.models.generation.params import CaptionParams, PromptParams, ScoreParams
 from framequeue.models.interface import Frames, Model, Params, Request
 from framequeue.models.weights import checkpoint_folder
@@ -50,6 +51,10 @@ class Captioner(Model):
     @abstractmethod
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         """`text` is the user's, escaped; None asks for a description."""
+
+    def chat(self, media: list[Frames], messages: list[Message], params: PromptParams) -> "Prompt":
+        """As `prompt`, for a family that knows conversations."""
+        raise JobError("invalid_params", f"{self.entry.name} has no chat: ask one question, with a picture or a video")
 
     def arrange(self, features: Array) -> Array:
         """From the tower's output for one prompt, in the order of its `layout`, to the embeddings of its slots."""
@@ -100,7 +105,10 @@ class Captioner(Model):
         params, media = request.params, request.media
         if len(media) > 1 and any(given.kind == "video" for given in media):
             raise JobError("invalid_input", f"{request.task} takes pictures, or one video; send a job for each video")
-        prompt = self.prompt(media, None if params.prompt is None else self.wording.escape(params.prompt), params)
+        if isinstance(params, CaptionParams) and params.messages:
+            prompt = self.chat(media, [message.escaped(self.wording.escape) for message in params.messages], params)
+        else:
+            prompt = self.prompt(media, None if params.prompt is None else self.wording.escape(params.prompt), params)
         room = self.room_after(length := len(prompt.ids), "ask for fewer frames or tiles")
         if isinstance(params, CaptionParams):
             return Job(params, prompt, min(room, params.max_new_tokens), params.chosen_seed())

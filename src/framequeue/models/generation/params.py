@@ -2,10 +2,14 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints, field_validator
 
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.request import Input
+from framequeue.models.generation.chat import Message, check_messages
 from framequeue.models.interface import Params
 
 FRAMES_A_PLACE = 10
@@ -23,7 +27,7 @@ class PromptParams(Params):
 
     def batch_places(self, rows: int) -> int:
         """A batch is of answers in the making, so an ordinary video takes no more of it than a picture."""
-        return math.ceil(rows / FRAMES_A_PLACE)
+        return max(1, math.ceil(rows / FRAMES_A_PLACE))
 
 
 class SeededParams(Params):
@@ -52,7 +56,14 @@ class SamplingParams(SeededParams):
 
 
 class CaptionParams(SamplingParams, PromptParams):
-    pass
+    messages: list[Message] | None = Field(None, min_length=1)
+
+    def check_inputs(self, inputs: Sequence[Input]) -> None:
+        if self.messages is None:
+            return super().check_inputs(inputs)
+        if self.prompt is not None:
+            raise JobError("invalid_params", "give either prompt or messages")
+        return check_messages(self.messages, len(inputs))
 
 
 class ScoreParams(PromptParams):

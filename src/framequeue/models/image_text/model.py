@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from framequeue.backends.base import Backend
 from framequeue.models.generation.captioner import Captioner, Parts
+from framequeue.models.generation.chat import Message
 from framequeue.models.generation.params import PromptParams
 from framequeue.models.interface import Frames
 from framequeue.models.samples import sample_pictures
@@ -13,6 +14,7 @@ from framequeue.models.weights import checkpoint_key
 if TYPE_CHECKING:
     from framequeue.models.generation.prompt import Prompt
 
+DESCRIBE = {"image": "Describe this image.", "video": "Describe this video."}
 TILED = ("smolvlm", "idefics3")
 
 
@@ -46,4 +48,11 @@ class ImageText(Captioner):
         return Parts(model, Wording(processor.tokenizer, str(processor.chat_template or "")), context)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
-        return self._processing.prompt(media, text, params.max_tiles)
+        question = DESCRIBE[media[0].kind] if text is None else text
+        message = Message(role="user", content=[*range(len(media)), question])
+        return self._processing.prompt(media, [message], params.max_tiles)
+
+    def chat(self, media: list[Frames], messages: list[Message], params: PromptParams) -> "Prompt":
+        if not self._processing.has_chat:
+            return super().chat(media, messages, params)
+        return self._processing.prompt(media, messages, params.max_tiles)

@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
+import jinja2
 import torch
 from transformers.video_utils import VideoMetadata
 
+from framequeue.jobs.errors import JobError
+from framequeue.models.generation.chat import Message
 from framequeue.models.generation.prompt import Prompt
 from framequeue.models.interface import Frames
 
-DESCRIBE = {"image": "Describe this image.", "video": "Describe this video."}
 USUAL_SIDE = 512  # Of a tile, for a processor that takes any size.
 TICKS_A_SECOND = 1000
 
@@ -43,6 +45,7 @@ class Processing:
         self._by_area = (size.get("longest_edge") or 0) > 2**14  # Qwen-VL's kind: its edges are counts of pixels.
         self.side: int = USUAL_SIDE if self._by_area else max(x for x in size.values() if x)
         self._takes_videos = getattr(processor, "video_processor", None) is not None
+        self.has_chat = processor.chat_template is not None
 
     def _bound(self, width: int, height: int, tiles: int) -> dict[str, Any]:
         pictures = self._processor.image_processor
@@ -57,35 +60,46 @@ class Processing:
             return {"max_patches": max(1, tiles - 1)}
         return {}
 
-    def prompt(self, media: list[Frames], text: str | None, max_tiles: int) -> Prompt:
+    def _shown(self, media: list[Frames], max_tiles: int) -> tuple[list[list[dict[str, str]]], dict[str, Any]]:
+        """What stands for each input in a message, and the processor's arguments."""
+        if not media:
+            return [], {}
         first = media[0]
-        text = DESCRIBE[first.kind] if text is None else text
         clips = [torch.tensor(given.pixels).permute(0, 3, 1, 2) for given in media]
         options: dict[str, Any] = {"input_data_format": "channels_first"}
         if self._tiled:
             options.update(do_rescale=False, do_normalize=False, do_pad=False)  # The tower takes bytes.
         if first.kind == "video" and self._takes_videos:
-            content = [{"type": "video"}]
             options.update(do_sample_frames=False, video_metadata=[_metadata(first)])
-            shown: dict[str, Any] = {"videos": [clips], "videos_kwargs": options}
-        else:
-            pictures = [picture for clip in clips for picture in clip]
-            content = [{"type": "image"} for _ in pictures]
-            height, width = min((picture.shape[1:] for picture in pictures), key=lambda x: max(x) / min(x))
-            options.update(self._bound(width, height, max_tiles if first.kind == "image" else 1))
-            shown = {"images": [pictures], "images_kwargs": options}
+            return [[{"type": "video"}]], {"videos": [clips], "videos_kwargs": options}
+        pictures = [picture for clip in clips for picture in clip]
+        height, width = min((picture.shape[1:] for picture in pictures), key=lambda x: max(x) / min(x))
+        options.update(self._bound(width, height, max_tiles if first.kind == "image" else 1))
+        places = [[{"type": "image"} for _ in clip] for clip in clips]
+        return places, {"images": [pictures], "images_kwargs": options}
 
-        processor = self._processor
-        if chat := processor.chat_template is not None:
-            turn = {"role": "user", "content": [*content, {"type": "text", "text": text}]}
-            text = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
-        else:
-            text = processor.image_token * len(content) + text
+    def _text(self, messages: list[Message], places: list[list[dict[str, str]]]) -> str:
+        turns: list[dict[str, Any]] = []
+        for message in messages:
+            parts = ([{"type": "text", "text": x}] if isinstance(x, str) else places[x] for x in message.content)
+            turns.append({"role": message.role, "content": [piece for part in parts for piece in part]})
+        if not self.has_chat:
+            return "".join(x.get("text", self._processor.image_token) for x in turns[0]["content"])
+        try:
+            return str(self._processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        except jinja2.TemplateError as error:
+            raise JobError("invalid_params", f"the model's chat template refuses these messages: {error}") from error
+
+    def prompt(self, media: list[Frames], messages: list[Message], max_tiles: int) -> Prompt:
+        places, shown = self._shown(media, max_tiles)
+        processor, chat, text = self._processor, self.has_chat, self._text(messages, places)
         has_start = text.startswith(processor.tokenizer.bos_token or "\0")
         inputs = dict(processor(text=[text], add_special_tokens=not has_start, return_tensors="pt", **shown))
         ids = inputs.pop("input_ids")[0].tolist()
         inputs.pop("attention_mask", None)
         inputs.pop("labels", None)
+        if not media:
+            return Prompt(ids, text, chat)
         if not self._tiled:
             return Prompt(ids, text, chat, extras=inputs)
         slots = [at for at, token in enumerate(ids) if token == self._config.image_token_id]
