@@ -33,7 +33,7 @@ def test_a_key_guards_every_route(site):
     api = site.listen("serve")
     good = {"Authorization": "Bearer sesame"}
     paths = api.get("/openapi.json", headers=good).json()["paths"]
-    routes = {(method, path) for path in paths for method in paths[path]} | {("get", "/docs"), ("get", "/openapi.json")}
+    routes = {(method, path) for path in paths for method in paths[path]} | {("get", "/openapi.json")}
     open_routes = {("get", "/healthz"), ("get", "/readyz"), ("put", "/v1/uploads/{id}")}
     for headers in ({}, {"Authorization": "Bearer other"}):
         assert {x for x in routes if api.request(*x, headers=headers).status_code != 401} == open_routes

@@ -86,7 +86,8 @@ def test_cancel_beats_a_late_commit(records, ending):
 def test_a_deleted_job_is_not_brought_back(records):
     id = submit(records)
     (held,) = claim(records)
-    records.delete(id)
+    records.run("hide", id)
+    records.run("drop_hidden", id)
     records.commit([Outcome(held, "succeeded", b"{}")])
     reap(records)
     assert records.get(id) is None

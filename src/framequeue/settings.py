@@ -7,18 +7,23 @@ import platformdirs
 from pydantic import Field, IPvAnyNetwork, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+DAY = 86_400
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="FRAMEQUEUE_", env_ignore_empty=True)
 
     url: str | None = None
     key: SecretStr | None = None
+    keyless: Annotated[dict[IPvAnyNetwork, str], NoDecode] = {}
+    public_url: str | None = None
 
     data: Path = Field(default_factory=lambda: platformdirs.user_data_path("framequeue"))
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("framequeue"))
     catalog: Path | None = None
 
     redis_url: str = "redis://localhost:6379/0"
+    redis_may_forget: bool = False
     storage_url: str | None = None
 
     s3_endpoint_url: str | None = None
@@ -36,6 +41,13 @@ class Settings(BaseSettings):
     allow_networks: Annotated[list[IPvAnyNetwork], NoDecode] = []
     max_file_bytes: PositiveInt = 50 * 2**30
     ranged_read_bytes: PositiveInt = 64 * 2**20
+    max_queued: PositiveInt = 1_000_000
+    max_rate: float = Field(5000, ge=1)
+
+    retention_seconds: PositiveFloat = 7 * DAY
+    result_bytes: PositiveInt = 256 * 2**20
+    webhook_timeout: PositiveFloat = 15
+    webhook_retry_seconds: PositiveFloat = 3 * DAY
 
     threads: PositiveInt | None = None
     lease_seconds: PositiveFloat = 10
@@ -57,6 +69,16 @@ class Settings(BaseSettings):
         if isinstance(value, str):
             return [part.strip() for part in value.split(",") if part.strip()]
         return value
+
+    @field_validator("keyless", mode="before")
+    @classmethod
+    def _split_pairs(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        pairs = [part.partition("=") for part in cls._split_commas(value)]
+        if not all(name.strip() for *_, name in pairs):
+            raise ValueError("give NETWORK=KEY, such as 10.0.0.0/8=crawler")
+        return {network.strip(): name.strip() for network, _, name in pairs}
 
     @field_validator("data", "cache", "catalog")
     @classmethod

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from framequeue.api import batches, compat, health, jobs, search, uploads
+from framequeue.api import batches, compat, files, health, jobs, keys, notifications, search, uploads, webhooks
 from framequeue.api.guard import Guard
 from framequeue.api.problems import DOCUMENTED, handle_errors
 from framequeue.api.service import Service
@@ -22,22 +22,22 @@ def create_app(service: Service) -> FastAPI:
         threading.Thread(target=service.waiters.listen_until, args=[stop, loop], daemon=True).start()
         # Jobs must expire and come back even when no worker is left to see to it.
         threading.Thread(target=service.queue.sweep_until, args=[stop], daemon=True).start()
+        threading.Thread(target=service.callers.refresh_until, args=[stop], daemon=True).start()
         yield
         stop.set()
 
     app = FastAPI(
         title="framequeue",
         version=version("framequeue"),
-        summary="A job queue for vision models. If the service has a key, send `Authorization: Bearer KEY`.",
+        summary="A job queue for vision models. If the service has keys, send `Authorization: Bearer KEY`.",
         lifespan=lifespan,
         responses=DOCUMENTED,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for routes in (jobs, uploads, batches, search, health, compat):
+    for routes in (jobs, files, uploads, batches, search, webhooks, notifications, keys, health, compat):
         app.include_router(routes.router)
     handle_errors(app)
-    key = service.settings.key
-    app.add_middleware(Guard, key=key.get_secret_value() if key else None, activity=service.activity)
+    app.add_middleware(Guard, callers=service.callers, activity=service.activity, max_rate=service.settings.max_rate)
     return app

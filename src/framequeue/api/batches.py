@@ -1,18 +1,18 @@
 """/v1/batches"""
 
 import asyncio
-import secrets
 import time
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Header, Query, Response
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
 from framequeue.api.jobs import IdempotencyKey
 from framequeue.api.service import Served, Service
-from framequeue.jobs.batch import OWNER_HEADER, Action, Batch, BatchRequest
+from framequeue.jobs.batch import Action, Batch, BatchRequest
 from framequeue.jobs.errors import JobError
 from framequeue.store.batches import BatchRecord
+from framequeue.store.networks import check_webhook
 from framequeue.tasks.batches import submit_batch
 
 SETTLING_SECONDS, POLL_SECONDS = 30, 0.05
@@ -25,15 +25,6 @@ class BatchPage(BaseModel):
     next: str | None = Field(description="Pass it as `after` for the next page.")
 
 
-async def _is_owner(
-    service: Served, given: Annotated[str, Header(alias=OWNER_HEADER, include_in_schema=False)] = ""
-) -> bool:
-    return bool(service.owner_token) and secrets.compare_digest(given.encode(), service.owner_token.encode())
-
-
-IsOwner = Annotated[bool, Depends(_is_owner)]
-
-
 def _view(record: BatchRecord) -> Batch:
     batch = record.batch
     if batch.status == "running" and not record.claimed:
@@ -44,17 +35,21 @@ def _view(record: BatchRecord) -> Batch:
 
 
 async def _record(service: Service, id: str) -> BatchRecord:
-    if record := await asyncio.to_thread(service.queue.batches.get, id):
+    record = await asyncio.to_thread(service.queue.batches.get, id)
+    if record and record.plan.key == service.key.name:
         return record
     raise JobError("not_found", f"there is no batch {id!r}")
 
 
 @router.post("", status_code=202)
 async def create_batch(
-    request: BatchRequest, response: Response, service: Served, owner: IsOwner, idempotency_key: IdempotencyKey = None
+    request: BatchRequest, response: Response, service: Served, idempotency_key: IdempotencyKey = None
 ) -> Batch:
     """The same request as that of a paused or interrupted batch gives that batch, running."""
-    id = await asyncio.to_thread(submit_batch, service.queue, service.router, request, idempotency_key, owner=owner)
+    if request.webhook:
+        check_webhook(request.webhook, service.settings.allow_networks)
+    arguments = (service.queue, service.router, service.key, request, idempotency_key)
+    id = await asyncio.to_thread(submit_batch, *arguments, owner=service.is_owner)
     response.headers["Location"] = f"/v1/batches/{id}"
     return _view(await _record(service, id))
 
@@ -62,7 +57,7 @@ async def create_batch(
 @router.get("")
 def list_batches(service: Served, limit: Annotated[int, Query(ge=1, le=200)] = 20, after: str = "") -> BatchPage:
     """Newest first."""
-    batches = [_view(record) for record in service.queue.batches.page(after, limit + 1)]
+    batches = [_view(record) for record in service.queue.batches.page(service.key.name, after, limit + 1)]
     return BatchPage(batches=batches[:limit], next=batches[limit - 1].id if len(batches) > limit else None)
 
 

@@ -1,24 +1,15 @@
-"""Who may call: holders of the key or, with no key, this machine's own programs."""
+"""Lets a request in if it has a key, and that key has not used up its rate."""
 
-import ipaddress
-import secrets
 import time
 from dataclasses import dataclass, field
 
-from starlette.datastructures import Headers
+from redis import RedisError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from framequeue.api.problems import problem
+from framequeue.api.callers import Callers
+from framequeue.api.problems import problem, redis_away
 from framequeue.jobs.errors import JobError
-
-HEALTH_CHECKS = ("/healthz", "/readyz")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower().removesuffix(".") == "localhost"
+from framequeue.jobs.keys import Key
 
 
 @dataclass
@@ -29,17 +20,30 @@ class Activity:
     last_seen: float = field(default_factory=time.monotonic)
 
 
+def _is_open(method: str, path: str) -> bool:
+    if method == "PUT":
+        return path.startswith("/v1/uploads/")  # Its address carries a signature.
+    return method in ("GET", "HEAD") and (path in ("/healthz", "/readyz", "/", "/docs") or path.startswith("/static/"))
+
+
 class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, activity: Activity) -> None:
+    def __init__(self, app: ASGIApp, callers: Callers, activity: Activity, max_rate: float) -> None:
         self._app = app
-        self._key = key
+        self._callers = callers
         self._activity = activity
+        self._max_rate = max_rate
+        self._spent_until: dict[str, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        if refusal := self._refusal(scope):
-            return await problem(scope, refusal)(scope, receive, send)
+        if not _is_open(scope["method"], scope["path"]):
+            try:
+                key = scope.setdefault("state", {})["key"] = await self._callers.identify(scope)
+                self._charge(key)
+            except (JobError, RedisError) as error:
+                refusal = error if isinstance(error, JobError) else redis_away(error)
+                return await problem(scope, refusal)(scope, receive, send)
         self._activity.open_requests += 1
         try:
             return await self._app(scope, receive, send)
@@ -47,25 +51,10 @@ class Guard:
             self._activity.open_requests -= 1
             self._activity.last_seen = time.monotonic()
 
-    def _refusal(self, scope: Scope) -> JobError | None:
-        headers = Headers(scope=scope)
-        if self._key is None:
-            return _keyless_refusal(headers)
-        # An upload's address carries its own signature.
-        if scope["path"] in HEALTH_CHECKS or (scope["method"] == "PUT" and scope["path"].startswith("/v1/uploads/")):
-            return None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode("latin-1"), self._key.encode()):
-            return None
-        return JobError("unauthorized", "send this service's key as `Authorization: Bearer KEY`")
-
-
-def _keyless_refusal(headers: Headers) -> JobError | None:
-    """A web page can reach loopback too: by its own name rebound to it (Host), or by posting across (Origin)."""
-    host = headers.get("host", "")
-    name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-    if not is_loopback(name):
-        return JobError("forbidden", f"the Host {host!r} is not this machine; set FRAMEQUEUE_KEY to serve others")
-    if (origin := headers.get("origin")) not in (None, f"http://{host}"):
-        return JobError("forbidden", f"pages from the Origin {origin!r} may not use a service that has no key")
-    return None
+    def _charge(self, key: Key) -> None:
+        """Each request spends its share of a second, and a key may run one second ahead."""
+        rate, now = key.max_rate or self._max_rate, time.monotonic()
+        spent_until = max(now, self._spent_until.get(key.name, 0))
+        if spent_until >= now + 1:
+            raise JobError("too_many_requests", f"this key may send {rate:g} requests a second (max_rate)")
+        self._spent_until[key.name] = spent_until + 1 / rate

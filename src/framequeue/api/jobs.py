@@ -10,12 +10,12 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field
 
-from framequeue.api import views
 from framequeue.api.events import Follower
 from framequeue.api.forms import read_job_request
 from framequeue.api.service import Served, no_such_job, unfinished
 from framequeue.jobs.job import Job, JobSummary, Status
 from framequeue.jobs.request import JobRequest
+from framequeue.tasks import views
 
 LONGEST_WAIT_SECONDS = 600
 JSON = "application/json"
@@ -89,7 +89,8 @@ async def list_jobs(
     after: str = "",
 ) -> Response:
     """Newest first, without results."""
-    records, cursor = await asyncio.to_thread(service.queue.records.page, after, limit, status or "", model, task)
+    wanted = (service.key.name, after, limit, status or "", model, task)
+    records, cursor = await asyncio.to_thread(service.queue.jobs.page, *wanted)
     workers = await service.workers()
     jobs = [views.summary(id, record, workers) for id, record in records.items()]
     return Response(views.encode({"jobs": jobs, "next": cursor or None}), media_type=JSON)
@@ -117,7 +118,7 @@ async def follow_job(follower: Annotated[Follower, Depends(_follower)]) -> Async
 @router.post("/{id}/cancel", response_model=Job)
 async def cancel_job(id: str, service: Served) -> Response:
     """A job that has already ended stays as it is; its `status` says so."""
-    record = await asyncio.to_thread(service.queue.records.cancel, id)
+    record = await asyncio.to_thread(service.queue.jobs.cancel, service.key.name, id)
     if record is None:
         raise no_such_job(id)
     return Response(await service.view(id, record), media_type=JSON)
@@ -126,5 +127,5 @@ async def cancel_job(id: str, service: Served) -> Response:
 @router.delete("/{id}", status_code=204)
 async def delete_job(id: str, service: Served) -> None:
     """Removes the job, its result and the files that came with it. An unfinished job is stopped."""
-    if not await asyncio.to_thread(service.queue.delete, id):
+    if not await asyncio.to_thread(service.queue.jobs.delete, service.key.name, id):
         raise no_such_job(id)

@@ -24,11 +24,15 @@ STATUS_BY_CODE = {
     "unauthorized": 401,
     "forbidden": 403,
     "input_refused": 403,
+    "webhook_refused": 403,
     "not_found": 404,
     "output_busy": 409,
     "output_differs": 409,
     "wrong_state": 409,
+    "name_taken": 409,
     "too_large": 413,
+    "too_many_jobs": 429,
+    "too_many_requests": 429,
     "internal_error": 500,
     "model_error": 500,
     "crashed": 500,
@@ -70,8 +74,13 @@ def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping
 
 def problem(scope: Scope, error: JobError) -> Response:
     status = 503 if isinstance(error, PassingError) else STATUS_BY_CODE.get(error.code, 422)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}.get(status)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}.get(status)
     return _respond(scope, status, error.code, error.message, headers)
+
+
+def redis_away(error: RedisError) -> JobError:
+    log.warning("Redis failed: %s", error)
+    return PassingError("redis_unavailable", "Redis is not available; try again")
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -85,8 +94,7 @@ async def _handle(request: Request, error: Exception) -> Response:
             faults = (f"{'.'.join(map(str, x['loc'][1:])) or 'body'}: {x['msg']}" for x in error.errors())
             return problem(scope, JobError("invalid_request", "; ".join(faults)))
         case RedisError():
-            log.warning("Redis failed: %s", error)
-            return problem(scope, PassingError("redis_unavailable", "Redis is not available; try again"))
+            return problem(scope, redis_away(error))
         case ClientDisconnect():
             return problem(scope, JobError("malformed_request", "the client hung up"))
         case _:

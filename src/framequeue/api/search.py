@@ -6,7 +6,6 @@ import time
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from framequeue.api.batches import IsOwner
 from framequeue.api.service import Served, Service
 from framequeue.jobs.batch import BatchRequest, Match, SearchRequest
 from framequeue.jobs.errors import JobError, PassingError
@@ -28,11 +27,12 @@ class Matches(BaseModel):
 
 
 @router.post("/v1/search")
-async def search(request: SearchRequest, service: Served, owner: IsOwner) -> Matches:
+async def search(request: SearchRequest, service: Served) -> Matches:
     """The inputs in a batch's output that are most like a text or a picture, by the model that made it."""
     from framequeue.store.outputs.search import nearest  # Arrow would add a third to an idle API's memory.
 
-    place = await asyncio.to_thread(open_place, service.queue.sources, request.out, owner=owner)
+    sources = service.queue.sources.for_key(service.key)
+    place = await asyncio.to_thread(open_place, sources, request.out, owner=service.is_owner)
     if (manifest := (await asyncio.to_thread(read_manifest, place))[0]) is None:
         raise JobError("input_not_found", f"{place.url} is not a batch's output: it has no {MANIFEST}")
     made = manifest.settings

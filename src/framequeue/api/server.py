@@ -6,17 +6,14 @@ from types import FrameType
 import uvicorn
 
 from framequeue.api.app import create_app
-from framequeue.api.guard import is_loopback
+from framequeue.api.callers import is_loopback
 from framequeue.api.service import Service
 from framequeue.jobs.errors import SetupError
-from framequeue.settings import Settings
 
 STOP_PATIENCE_SECONDS = 5
 
 
-def listen(host: str, port: int, settings: Settings) -> socket.socket:
-    if not settings.key and not is_loopback(host):
-        raise SetupError(f"listening on {host} needs a key: set FRAMEQUEUE_KEY to a long random secret")
+def listen(host: str, port: int, _settings: object = None) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -45,6 +42,12 @@ class Server(uvicorn.Server):
             )
         )
         self._service = service
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in sockets or ():
+            if not is_loopback(host := listener.getsockname()[0]):
+                self._service.callers.require_keys(host)
+        super().run(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's own, this does not raise the signal again: the caller has more to stop."""

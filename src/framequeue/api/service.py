@@ -1,27 +1,33 @@
 """What the routes do with the queue, whichever protocol they speak."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import orjson
 from fastapi import Depends, Request
 from redis import RedisError
 
-from framequeue.api import views
+from framequeue.api.callers import Callers
 from framequeue.api.guard import Activity
 from framequeue.api.intake import Intake
 from framequeue.api.waiters import Waiters
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.job import UNFINISHED
+from framequeue.jobs.keys import OPERATOR, Key
 from framequeue.jobs.request import JobRequest
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
-from framequeue.store.records import Record
+from framequeue.store.networks import check_webhook
+from framequeue.store.records import NewJob, Record, for_key
+from framequeue.store.results import PICTURE_ADDRESS, read_picture
 from framequeue.store.sources import scheme
+from framequeue.tasks import views
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
 from framequeue.tasks.submission import new_job
@@ -37,17 +43,41 @@ def no_such_job(id: str) -> JobError:
     return JobError("not_found", f"there is no job {id!r}")
 
 
+@dataclass
+class _Workers:
+    announced: list[WorkerInfo] = field(default_factory=list)
+    read_at: float = -WORKERS_FRESH_SECONDS
+
+
 class Service:
+    """A route gets a copy that acts as its caller's key, and reaches nothing of another's."""
+
     def __init__(self, settings: Settings, named_models: Sequence[str] = (), owner_token: str = "") -> None:
         self.settings = settings
-        self.owner_token = owner_token
         self.router = Router(load_catalog(settings.catalog))
         self.named_models = [self.router.entry(name).name for name in named_models]
         self.queue = Queue(settings)
         self.waiters = Waiters(self.queue.records)
         self.activity = Activity()
-        self._workers: list[WorkerInfo] = []
-        self._workers_read_at = -WORKERS_FRESH_SECONDS
+        self.callers = Callers(settings, self.queue.keys, owner_token)
+        self._workers = _Workers()
+        self.key = Key(name=OPERATOR)
+        self._request: Request
+
+    def serving(self, request: Request) -> "Service":
+        service = copy.copy(self)
+        service.key, service._request = request.state.key, request
+        return service
+
+    @property
+    def url(self) -> str:
+        """Where callers find this service."""
+        return (self.settings.public_url or str(self._request.base_url)).rstrip("/")
+
+    @property
+    def is_owner(self) -> bool:
+        """Of the data folder of a local `serve`."""
+        return self.key.name == OPERATOR and self.callers.is_owner(self._request.headers)
 
     def intake(self) -> Intake:
         return Intake(self.queue.blobs, self.settings.max_file_bytes)
@@ -55,31 +85,48 @@ class Service:
     async def submit(self, request: JobRequest, intake: Intake, once: str | None = None) -> str:
         """Gives the job's id, once it is on disk."""
         model, params = self.router.route(request)
-        came_along = {file.url for file in intake.files}
+        if request.webhook:
+            check_webhook(request.webhook, self.settings.allow_networks)
+        known = {file.url for file in intake.files}
         for given in request.inputs:
-            urls = [url if url in came_along else await self._admit(url.strip(), intake) for url in given.urls]
+            urls = [url if url in known else await self._admit(url.strip(), intake) for url in given.urls]
             if given.frames:
                 given.frames = urls
             elif urls:
                 given.url = urls[0]
-        job = new_job(intake.id, request, model, params, intake.files, once)
+        job = new_job(intake.id, request, model, params, intake.files, for_key(self.key.name, once))
         intake.keep = True  # If Redis's answer is lost, the job may exist all the same.
         try:
-            id = await asyncio.wrap_future(self.queue.submit(job))
+            id = await self.enqueue(job)
         except JobError:
             intake.keep = False
             raise
         intake.keep = id == intake.id
         return id
 
+    async def enqueue(self, job: NewJob) -> str:
+        limit = self.key.max_queued or self.settings.max_queued
+        job = job._replace(key=self.key.name, max_queued=limit, service_url=self.url if job.webhook else "")
+        return await asyncio.wrap_future(self.queue.submit(job))
+
     async def _admit(self, url: str, intake: Intake) -> str:
         if scheme(url) == "data":
             return await intake.add_data_url(url)
-        if scheme(url) in ("file", "upload"):  # These are looked for; the others only read.
-            await asyncio.to_thread(self.queue.sources.check, url)
-        else:
-            self.queue.sources.check(url)
+        if made := PICTURE_ADDRESS.fullmatch(url):  # A copy, since the job that made it may be deleted first.
+            try:
+                return await intake.add(await self.picture(made[1], made[2]))
+            except JobError as error:
+                raise JobError("input_not_found", error.message) if error.code == "not_found" else error from None
+        await self.check(url, intake.id)
         return url
+
+    async def check(self, url: str, job: str | None = None) -> None:
+        """Refuses an address that the caller may not read. An upload then stays for as long as the job does."""
+        sources = self.queue.sources_for(self.key, job) if job else self.queue.sources.for_key(self.key)
+        if scheme(url) in ("file", "upload"):  # These are looked for; the others only read.
+            await asyncio.to_thread(sources.check, url)
+        else:
+            sources.check(url)
 
     async def record(self, id: str, wait: float = 0) -> Record:
         """The job's record: as soon as it has ended, or else after `wait` seconds."""
@@ -87,7 +134,7 @@ class Service:
         with self.waiters.watch(id) as woken:
             while True:
                 woken.clear()
-                record = await asyncio.to_thread(self.queue.records.get, id)
+                record = await asyncio.to_thread(self.queue.jobs.get, self.key.name, id)
                 if record is None:
                     raise no_such_job(id)
                 left = deadline - time.monotonic()
@@ -110,13 +157,13 @@ class Service:
             return orjson.loads(await self.outcome(record))["result"]
         finally:
             with suppress(JobError, RedisError):
-                await asyncio.to_thread(self.queue.delete, id)
+                await asyncio.to_thread(self.queue.jobs.delete, self.key.name, id)
 
     async def workers(self) -> list[WorkerInfo]:
-        if time.monotonic() - self._workers_read_at > WORKERS_FRESH_SECONDS:
-            self._workers = (await asyncio.to_thread(self.queue.fleet.overview)).workers
-            self._workers_read_at = time.monotonic()
-        return self._workers
+        if time.monotonic() - self._workers.read_at > WORKERS_FRESH_SECONDS:
+            self._workers.announced = (await asyncio.to_thread(self.queue.fleet.overview)).workers
+            self._workers.read_at = time.monotonic()
+        return self._workers.announced
 
     async def outcome(self, record: Record) -> bytes:
         if "pointer" not in record:
@@ -128,6 +175,10 @@ class Service:
 
         return await asyncio.to_thread(read)
 
+    async def picture(self, id: str, name: str) -> bytes:
+        pointer = (await self.record(id)).get("pointer", b"").decode()
+        return await asyncio.to_thread(read_picture, self.queue.blobs, pointer, name)
+
     async def view(self, id: str, record: Record) -> bytes:
         workers = await self.workers() if record["status"] == b"queued" else []
         return views.whole(id, record, workers, await self.outcome(record))
@@ -135,7 +186,7 @@ class Service:
 
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
-    return service
+    return service.serving(request) if "key" in request.scope.get("state", ()) else service
 
 
 Served = Annotated[Service, Depends(_service)]

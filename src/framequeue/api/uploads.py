@@ -14,10 +14,10 @@ from framequeue.api.jobs import IdempotencyKey
 from framequeue.api.service import Served
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import new_id
-from framequeue.store.sources import UPLOAD, upload_key
+from framequeue.store.records import IDEMPOTENCY_SECONDS, for_key
+from framequeue.store.sources import UPLOAD, upload_key, upload_url
 
 VALID_SECONDS = 3600
-IDEMPOTENCY_SECONDS = 86_400
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
 
@@ -30,16 +30,17 @@ class Upload(BaseModel):
 
 
 @router.post("", status_code=201)
-def create_upload(request: Request, service: Served, idempotency_key: IdempotencyKey = None) -> Upload:
+def create_upload(service: Served, idempotency_key: IdempotencyKey = None) -> Upload:
     records, id = service.queue.records, new_id()
     if idempotency_key:
-        id = records.remember(f"upload-once:{idempotency_key}", id, IDEMPOTENCY_SECONDS)
+        id = records.remember(f"upload-once:{for_key(service.key.name, idempotency_key)}", id, IDEMPOTENCY_SECONDS)
+    id = upload_url(id, service.key.name).removeprefix(UPLOAD)
     expires_at = datetime.fromtimestamp(int(time.time()) + VALID_SECONDS, UTC)
     address = service.queue.blobs.presign_upload(upload_key(UPLOAD + id), VALID_SECONDS)
     if address is None:
         signature = secrets.token_urlsafe(24)
         records.remember(f"upload:{signature}", id, VALID_SECONDS)
-        address = str(request.url_for("put_upload", id=id).include_query_params(signature=signature))
+        address = f"{service.url}{router.prefix}/{id}?signature={signature}"
     return Upload(url=UPLOAD + id, upload_url=address, expires_at=expires_at)
 
 

@@ -42,7 +42,7 @@ class Waiters:
     def listen_until(self, stop: threading.Event, loop: asyncio.AbstractEventLoop) -> None:
         while not stop.is_set():
             with suppress(RedisError):
-                for ids in self._records.finishes():
+                for ids in self._records.listen("fq:finished"):
                     if stop.is_set():
                         return
                     if ids != [] and self._events:

@@ -30,16 +30,18 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both signals over.
     setup = local.setup_digest(settings)
     with ExitStack() as started:
-        listener = started.enter_context(listen(host, port, settings))
+        listener = started.enter_context(listen(host, port))
         started.enter_context(local.hold(settings.data, on_demand=on_demand))
         valkey = Valkey(settings.data / "valkey", settings.cache)
         started.callback(valkey.stop)
         valkey.keep_running()
 
-        # With no key, every caller is a program of this machine and can reach its loopback anyway.
-        networks = settings.allow_networks + ([] if settings.key else LOOPBACK)
-        settings = settings.model_copy(update={"redis_url": valkey.url, "allow_networks": networks})
-        service = Service(settings, models, owner_token=secrets.token_hex(16))
+        settings = settings.model_copy(update={"redis_url": valkey.url, "allow_networks": [*settings.allow_networks]})
+        owner_token = secrets.token_hex(16)
+        service = Service(settings, models, owner_token)
+        service.callers.refresh()
+        if service.callers.keyless:  # Every caller is a program of this machine, and can reach its loopback anyway.
+            settings.allow_networks.extend(LOOPBACK)
         records, fleet = service.queue.records, service.queue.fleet
         for worker in fleet.overview().workers:  # Left by a `serve` that was killed.
             fleet.announce(worker, leaving=True)
@@ -52,9 +54,7 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
         with ThreadPoolExecutor(1) as thread:
             tending = thread.submit(_tend, server, service, valkey, supervisor, idle_limit)
             url = address(listener)
-            notice = local.Notice(
-                url=url, pid=os.getpid(), on_demand=on_demand, setup=setup, owner_token=service.owner_token
-            )
+            notice = local.Notice(url=url, pid=os.getpid(), on_demand=on_demand, setup=setup, owner_token=owner_token)
             local.publish(settings.data, notice)
             log.info("listening on %s, with jobs kept in %s", url, settings.data)
             try:
@@ -67,15 +67,21 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
 
 
 def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervisor, idle_limit: float | None) -> None:
-    activity = service.activity
+    activity, was_keyless = service.activity, service.callers.keyless
     try:
         while not server.should_exit:
             valkey.keep_running()
+            if was_keyless and not service.callers.keyless:
+                log.info("there are keys now, so the roles start again without the right to reach loopback")
+                was_keyless = False
+                del service.settings.allow_networks[-len(LOOPBACK) :]
+                supervisor.stop()
             with suppress(RedisError):
                 overview = service.queue.fleet.overview()
                 supervisor.tend(overview)
                 backlog = any(overview.backlogs.get(model) for model in supervisor.catalog)
-                if backlog or overview.in_progress or overview.batches or activity.open_requests:
+                in_hand = overview.in_progress or overview.batches or activity.open_requests
+                if backlog or in_hand or (idle_limit and service.queue.webhooks.backlog().waiting):
                     activity.last_seen = time.monotonic()
                 elif idle_limit and time.monotonic() - activity.last_seen > idle_limit:
                     return

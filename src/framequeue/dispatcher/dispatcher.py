@@ -1,4 +1,7 @@
-"""Takes the batches that have no living dispatcher. Any number of these may run."""
+"""Sends webhooks, clears away what is old, and takes the batches that have no living dispatcher.
+
+Any number of these may run.
+"""
 
 import logging
 import threading
@@ -8,6 +11,8 @@ from redis import RedisError
 
 from framequeue.catalog import load_catalog
 from framequeue.dispatcher.keeper import Keeper
+from framequeue.dispatcher.retention import Retention
+from framequeue.dispatcher.sender import Sender
 from framequeue.settings import Settings
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
@@ -31,7 +36,11 @@ class Dispatcher:
     def run(self) -> None:
         """Returns after `stop`, with its batches handed back."""
         threading.Thread(target=self._queue.sweep_until, args=[self._stopping], daemon=True).start()
-        threads: list[threading.Thread] = []
+        retention = Retention(self._settings, self._queue, self._stopping)
+        for chore in (retention.tend_records, retention.tend_files):
+            threading.Thread(target=chore, daemon=True).start()
+        threads = [threading.Thread(target=Sender(self._settings, self._queue, self._stopping).run, daemon=True)]
+        threads[0].start()
         while not self._stopping.wait(POLL_SECONDS):
             try:
                 while lease := self._queue.batches.claim():

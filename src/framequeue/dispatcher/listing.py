@@ -13,6 +13,7 @@ from itertools import islice
 from framequeue.dispatcher.address_lists import read_addresses
 from framequeue.dispatcher.context import Context
 from framequeue.jobs.errors import JobError
+from framequeue.jobs.keys import OPERATOR
 from framequeue.jobs.names import address_kind, why_passed_over
 from framequeue.store.batches import Plan
 from framequeue.store.outputs.manifest import ERRORS, MANIFEST, REPORT, RESULTS
@@ -57,7 +58,13 @@ class Finder:
             is_folder = found.hides_inputs
             name = found.name.removesuffix("/") if is_folder else found.name
             reason = "output" if found.uri.startswith(self._output) else why_passed_over(name)
+            reason = "own_store" if self._sources.grants.is_own(found.uri) else reason
             reason = reason or self._unwanted(name, is_folder=is_folder)
+            if not (reason or found.error or self._sources.grants.key.name == OPERATOR):
+                try:
+                    self._sources.check(found.uri)  # A link may lead out of what the key is granted.
+                except JobError as error:
+                    found = found._replace(error=error)
             yield found._replace(passed_over=reason) if reason else found
 
     def _unwanted(self, name: str, *, is_folder: bool = False) -> str | None:
@@ -66,6 +73,8 @@ class Finder:
 
     def _read_list(self) -> Iterator[Found]:
         source = self._request.source
+        if scheme(source) != "file":
+            self._sources.check(without_name(source))
         with (
             self._sources.open(as_owner(without_name(source), self._owner)) as file,
             ThreadPoolExecutor(LOOKUPS) as pool,
@@ -98,6 +107,10 @@ class Listing:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        plan = context.record.plan
+        # The key's grants may have changed since it made the batch.
+        self._sources = context.queue.sources_for(context.queue.keys.live(plan.key), context.lease.id)
+        self._sources.grants.check(plan.request.out, write=True)
         self._pages: queue.Queue[Page | Exception] = queue.Queue(PAGES_AHEAD)
         self._closed = threading.Event()
         threading.Thread(target=self._list, daemon=True).start()
@@ -122,7 +135,7 @@ class Listing:
     def _list(self) -> None:
         try:
             page, began = [], time.monotonic()
-            for found in Finder(self._context.queue.sources, self._context.record.plan).find():
+            for found in Finder(self._sources, self._context.record.plan).find():
                 page.append(found)
                 if len(page) == PAGE or time.monotonic() - began > PAGE_SECONDS:
                     if not self._hand_on(page, began):

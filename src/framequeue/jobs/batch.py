@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue, com
 
 from framequeue.jobs.job import Failure
 from framequeue.jobs.request import Input
+from framequeue.jobs.webhooks import WebhookUrl
 
 BATCH_PREFIX = "batch_"
 # Sent by the owner of a local `serve`'s data folder, who may batch any folder of their own.
@@ -33,6 +34,7 @@ class BatchRequest(BaseModel):
     overwrite: bool = Field(False, description="Delete the results that the output's manifest lists, first.")
     prune: bool = Field(False, description="Drop the rows of inputs that have gone from the source.")
     dry_run: bool = Field(False, description="Count the inputs and time a sample. Nothing is written.")
+    webhook: WebhookUrl | None = Field(None, description="Gets a signed POST when it is at risk, pauses or ends.")
     metadata: dict[str, JsonValue] = Field({}, description="Yours; it comes back with the batch.")
 
 

@@ -19,6 +19,11 @@ def new_id() -> str:
     return f"{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
 
 
+def made_at(id: str) -> float:
+    """As a Unix time."""
+    return int(id[-32:-18], 16) / 1e6
+
+
 class Failure(BaseModel):
     code: str
     message: str

@@ -2,18 +2,20 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, model_validator
 
+from framequeue.jobs.webhooks import WebhookUrl
 from framequeue.jobs.workers import Hardware
 
 MAX_INPUTS = 256
 MAX_FRAMES = 1024
+MAX_IMAGE_IDS = 4096
 
 Priority = Literal["live", "bulk"]
 
 
 class Input(BaseModel):
-    """Exactly one of `url`, `text` and `frames`."""
+    """Exactly one of `url`, `text`, `frames` and `image_ids`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -22,11 +24,14 @@ class Input(BaseModel):
     frames: Annotated[list[str], Field(min_length=1, max_length=MAX_FRAMES)] | None = Field(
         None, description="A video already cut up: the addresses of its pictures, in order."
     )
+    image_ids: Annotated[list[StrictInt], Field(min_length=1, max_length=MAX_IMAGE_IDS)] | None = Field(
+        None, description="A picture as its ids, from the result of `tokenize` or `generate`."
+    )
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if (self.url is not None) + (self.text is not None) + (self.frames is not None) != 1:
-            raise ValueError("give exactly one of url, text and frames")
+        if sum(form is not None for form in (self.url, self.text, self.frames, self.image_ids)) != 1:
+            raise ValueError("give exactly one of url, text, frames and image_ids")
         return self
 
     @property
@@ -40,8 +45,9 @@ class JobRequest(BaseModel):
     task: str
     model: str | None = Field(None, description="By default, the catalog's model for the task.")
     hardware: Hardware | None = Field(None, description="By default, any of the model's workers may take it.")
-    inputs: list[Input] = Field(min_length=1, max_length=MAX_INPUTS)
+    inputs: list[Input] = Field([], max_length=MAX_INPUTS, description="At least one, unless the task is `generate`.")
     params: dict[str, JsonValue] = {}
     priority: Priority = "live"
     ttl: float | None = Field(None, gt=0, le=1e9, description="The longest wait in the queue, in seconds.")
+    webhook: WebhookUrl | None = Field(None, description="Gets a signed POST when the job ends.")
     metadata: dict[str, JsonValue] = Field({}, description="Yours; it comes back with the job.")

@@ -4,11 +4,13 @@
 --   fq:batch:ID:items   set   its jobs, until their rows are written
 --   fq:batch:ID:ended   list  those that have ended since the dispatcher last looked
 --   fq:batch:ID:events  list  what has happened to it, as TYPE:TIME
---   fq:batches          zset  every id, at score 0: ids sort by age
+--   fq:batches          zset  the operator's ids, at score 0: ids sort by age. Another key has fq:key:KEY:batches
+--   fq:batches:ended    zset  those that have ended, by when
 --   fq:batches:leases   zset  those that need a dispatcher, by when another may take them
 --   fq:outputs          hash  by output, the batch that has it
 
 local KEPT_EVENTS = 50
+local MAX_RUNNING_BATCHES = 100  -- For one key. Each costs a dispatcher threads and a window of jobs.
 
 local function batch(id) return 'fq:batch:' .. id end
 local function items(id) return batch(id) .. ':items' end
@@ -17,6 +19,12 @@ local function about(id, ...) return unpack(call('HMGET', batch(id), ...)) end
 local function happened(id, event)
   call('RPUSH', batch(id) .. ':events', event .. ':' .. string.format('%d', now))
   call('LTRIM', batch(id) .. ':events', -KEPT_EVENTS, -1)
+  local key, webhook = about(id, 'key', 'webhook')
+  if webhook and webhook ~= '' and event ~= 'resumed' then
+    -- The batch may move on before this is sent.
+    local as_it_is = cjson.encode({call('HGETALL', batch(id)), call('LRANGE', batch(id) .. ':events', 0, -1)})
+    deliver(key or OPERATOR, webhook, 'batch.' .. event, id, as_it_is)
+  end
 end
 
 -- Workers claim a batch's items only while it is running.
@@ -36,6 +44,7 @@ end
 local function resume(id)
   call('HSET', batch(id), 'resumed_from', about(id, 'error'), 'alive', now)
   call('HDEL', batch(id), 'finished', 'warned')
+  call('ZREM', 'fq:batches:ended', id)
   become(id, 'running')
   call_dispatcher(id)
   happened(id, 'resumed')
@@ -69,23 +78,35 @@ local function drop_item(id)
   call('DEL', job(id))
 end
 
--- Gives 'ok' and the id that stands for the request, 'busy' and the batch in the way, or 'reused'.
+local function running_batches(key)
+  local count = 0
+  for _, id in ipairs(call('ZRANGE', 'fq:batches:leases', 0, -1)) do
+    if about(id, 'key') == key then count = count + 1 end
+  end
+  return count
+end
+
+-- Gives 'ok' and the id that stands for the request, 'busy' and the batch in the way, 'full' and the limit,
+-- or 'reused'.
 function operations.create_batch()
   local id, model, out, plan, digest, once, lease = take(), take(), take(), take(), take(), take(), take()
+  local key, webhook = take(), take()
   local first = once ~= '' and call('GET', 'fq:once:batch:' .. once) or id
   if call('EXISTS', batch(first)) == 1 then return {about(first, 'digest') == digest and 'ok' or 'reused', first} end
   local other = call('HGET', 'fq:outputs', out)
   if other and about(other, 'digest') == digest and has_stopped(other, lease) then
     -- The same request, after a pause or a crash, means "go on".
     if about(other, 'status') == 'paused' then resume(other) end
-    call('HSET', batch(other), 'plan', plan)
+    call('HSET', batch(other), 'plan', plan, 'webhook', webhook)
     id = other
+  elseif running_batches(key) >= MAX_RUNNING_BATCHES then
+    return {'full', MAX_RUNNING_BATCHES}
   elseif out ~= '' and occupy(out, id, lease) then
     return {'busy', other}
   else
     call('HSET', batch(id), 'v', FORMAT, 'model', model, 'out', out, 'plan', plan, 'digest', digest,
-      'created', now, 'alive', now)
-    call('ZADD', 'fq:batches', 0, id)
+      'created', now, 'alive', now, 'key', key, 'webhook', webhook)
+    call('ZADD', index_of(key, 'batches'), 0, id)
     call('SADD', 'fq:models', model)
     become(id, 'running')
     call_dispatcher(id)
@@ -102,8 +123,8 @@ function operations.get_batch()
 end
 
 function operations.list_batches()
-  local after, limit = take(), take()
-  return call('ZREVRANGEBYLEX', 'fq:batches', after == '' and '+' or '(' .. after, '-', 'LIMIT', 0, limit)
+  local key, after, limit = take(), take(), take()
+  return call('ZREVRANGEBYLEX', index_of(key, 'batches'), after == '' and '+' or '(' .. after, '-', 'LIMIT', 0, limit)
 end
 
 -- An action that does not apply changes nothing. Gives the batch that is in the way of a retry, if any.
@@ -233,5 +254,6 @@ function duties.settle(id, status)
   call('DEL', ended_items(id))
   call('HSET', batch(id), 'finished', now)
   call('HDEL', batch(id), 'interrupted')
+  call('ZADD', 'fq:batches:ended', now, id)
   happened(id, about(id, 'status'))
 end

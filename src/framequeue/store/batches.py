@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -11,10 +10,9 @@ from pydantic import BaseModel
 from framequeue.jobs.batch import Action, Batch, BatchRequest, BatchStatus, Event, Progress
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import Failure
+from framequeue.jobs.keys import OPERATOR
 from framequeue.store.outputs.manifest import Recipe
-from framequeue.store.records import Records, as_record, failure, microseconds
-
-FORMAT = 1
+from framequeue.store.records import Record, Records, as_record, check_format, failure, for_key, microseconds, moment
 
 
 class Plan(BaseModel):
@@ -23,6 +21,7 @@ class Plan(BaseModel):
     request: BatchRequest
     recipe: Recipe
     owner: bool
+    key: str = OPERATOR
 
 
 class BatchRecord(NamedTuple):
@@ -57,10 +56,6 @@ class LeaseLost(Exception):
     """Another dispatcher has the batch, or Redis no longer knows it."""
 
 
-def _moment(stamp: bytes) -> datetime:
-    return datetime.fromtimestamp(int(stamp) / 1e6, UTC)
-
-
 def _failure(text: bytes | None) -> Failure | None:
     return Failure.model_validate_json(text) if text else None
 
@@ -68,6 +63,23 @@ def _failure(text: bytes | None) -> Failure | None:
 def _busy(other: bytes) -> JobError:
     advice = "follow it with `framequeue status ID --watch`, or cancel it"
     return JobError("output_busy", f"the output is busy with {other.decode()}; {advice}")
+
+
+def read_batch(id: str, record: Record, events: list[bytes]) -> tuple[Batch, Plan]:
+    check_format(id, record["v"])
+    plan = Plan.model_validate_json(record["plan"])
+    happenings = (event.split(b":") for event in events)
+    batch = Batch(
+        **dict(plan.request) | {"model": plan.recipe.model},
+        **dict(Progress.model_validate_json(record.get("progress", b"{}"))),
+        id=id,
+        status=record["status"].decode(),
+        error=_failure(record["error"]),
+        events=[Event(type=f"batch.{name.decode()}", timestamp=moment(stamp)) for name, stamp in happenings],
+        created_at=moment(record["created"]),
+        finished_at=moment(record["finished"]) if "finished" in record else None,
+    )
+    return batch, plan
 
 
 @dataclass
@@ -126,8 +138,10 @@ class Batches:
     def create(self, id: str, plan: Plan, digest: str, once: str | None) -> str:
         """Gives the id of the batch that stands for the request."""
         out = "" if plan.request.dry_run else plan.request.out
-        arguments = (id, plan.recipe.model, out, plan.model_dump_json(), digest, once or "", self._lease)
-        verdict, found = self._records.run("create_batch", *arguments)
+        arguments = (id, plan.recipe.model, out, plan.model_dump_json(), digest, for_key(plan.key, once), self._lease)
+        verdict, found = self._records.run("create_batch", *arguments, plan.key, plan.request.webhook or "")
+        if verdict == b"full":
+            raise JobError("too_many_jobs", f"a key may have {found} batches running; wait for one to end")
         if verdict == b"busy":
             raise _busy(found)
         if verdict == b"reused":
@@ -140,29 +154,17 @@ class Batches:
         fields, events, active = self._records.run("get_batch", id)
         if (record := as_record(fields)) is None:
             return None
-        if int(record["v"]) > FORMAT:
-            raise JobError("newer_format", f"{id} was made by a newer framequeue; upgrade this one")
-        plan = Plan.model_validate_json(record["plan"])
-        happenings = (event.split(b":") for event in events)
-        batch = Batch(
-            **dict(plan.request) | {"model": plan.recipe.model},
-            **dict(Progress.model_validate_json(record.get("progress", b"{}"))),
-            id=id,
-            status=record["status"].decode(),
-            error=_failure(record["error"]),
-            events=[Event(type=f"batch.{name.decode()}", timestamp=_moment(stamp)) for name, stamp in happenings],
-            created_at=_moment(record["created"]),
-            finished_at=_moment(record["finished"]) if "finished" in record else None,
-        )
+        batch, plan = read_batch(id, record, events)
         flags = (bool(active), "token" in record, "opened" in record)
         return BatchRecord(batch, plan, *flags, _failure(record.get("resumed_from")))
 
     def knows(self, id: str) -> bool:
         return self.get(id) is not None
 
-    def page(self, after: str, limit: int) -> list[BatchRecord]:
+    def page(self, key: str, after: str, limit: int) -> list[BatchRecord]:
         """Newest first."""
-        return [record for id in self._records.run("list_batches", after, limit) if (record := self.get(id.decode()))]
+        ids = self._records.run("list_batches", key, after, limit)
+        return [record for id in ids if (record := self.get(id.decode()))]
 
     def steer(self, id: str, action: Action) -> None:
         if other := self._records.run("steer_batch", id, action, self._lease):

@@ -1,9 +1,15 @@
 """The service's own files: uploads and large results."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from framequeue.jobs.errors import JobError, PassingError
+
+AREAS = ("inputs", "uploads", "results", "archive")
+# Every name that the service gives a file has an id first. Nothing else in the store is ever removed.
+OWN_NAME = re.compile(rf"(?:{'|'.join(AREAS)})/([0-9a-f]{{32}})(\.[\w.-]+)?")
 
 
 class Changed(PassingError):
@@ -31,6 +37,7 @@ class Writer(ABC):
 
 class Blobs(ABC):
     part_bytes: int
+    url: str  # Ends with a slash.
 
     @abstractmethod
     def writer(self, key: str) -> Writer:
@@ -45,6 +52,14 @@ class Blobs(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def written_before(self, area: str, moment: float) -> Iterator[tuple[str, float]]:
+        """The keys in an area that are older than a Unix time, each with its own."""
+
+    @abstractmethod
+    def drop_partial(self, area: str, before: float) -> None:
+        """Removes what writers that were killed have left."""
 
     @abstractmethod
     def presign_upload(self, key: str, seconds: int) -> str | None:

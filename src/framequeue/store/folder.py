@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from framequeue.jobs.errors import JobError, PassingError
-from framequeue.store.blobs import Blobs, Writer
+from framequeue.store.blobs import AREAS, OWN_NAME, Blobs, Writer
 
 
 @contextmanager
@@ -52,8 +52,9 @@ class FolderBlobs(Blobs):
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.url = root.resolve().as_uri().rstrip("/") + "/"
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for area in ("inputs", "uploads", "results"):
+        for area in AREAS:
             (root / area).mkdir(exist_ok=True)
 
     def writer(self, key: str) -> Writer:
@@ -74,6 +75,20 @@ class FolderBlobs(Blobs):
     def delete(self, key: str) -> None:
         with _faults():
             (self._root / key).unlink(missing_ok=True)
+
+    def written_before(self, area: str, moment: float) -> Iterator[tuple[str, float]]:
+        with _faults(), os.scandir(self._root / area) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    if entry.is_file() and (written := entry.stat().st_mtime) < moment:
+                        yield f"{area}/{entry.name}", written
+
+    def drop_partial(self, area: str, before: float) -> None:
+        with _faults():
+            for path in (self._root / area).glob(".*.partial"):
+                with suppress(FileNotFoundError):
+                    if OWN_NAME.fullmatch(f"{area}/{path.name[1:]}") and path.stat().st_mtime < before:
+                        path.unlink()
 
     def presign_upload(self, key: str, seconds: int) -> None:
         return None

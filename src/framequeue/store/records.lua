@@ -2,7 +2,9 @@
 --
 --   fq:job:ID                  hash    the record; `v` is its format
 --   fq:pieces:ID               hash    the results of an unfinished job's segments, by number, and its `timings`
---   fq:jobs                    zset    every id, at score 0: ids sort by age
+--   fq:jobs                    zset    the operator's ids, at score 0: ids sort by age. Another key has fq:key:KEY:jobs
+--   fq:unfinished              hash    by key, how many jobs it has queued or running
+--   fq:ended                   zset    finished, by when their retention began; fq:ended:bytes is their size
 --   fq:pending:MODEL:LANE      zset    queued and ready, by time of submission. A lane is live, bulk or a batch's id
 --   fq:lanes:MODEL             zset    the lanes that take turns after live, by the cost that each has been served
 --   fq:delayed                 zset    queued and backing off, by when they are due
@@ -16,7 +18,7 @@
 --   fq:finished                channel ids of jobs that have just ended or been deleted
 --
 -- A job that asks for a kind of hardware has a `queue`, MODEL@HARDWARE, which is a model of its own in these keys.
--- batches.lua, fleet.lua and dispatch.lua follow this file, in one script.
+-- The other Lua files follow this one, in one script.
 -- Times are microseconds on Redis's clock, so that workers' clocks do not matter.
 
 local FORMAT = 1
@@ -25,11 +27,14 @@ local LIVE_PER_BULK = 9
 local SWEEP_LIMIT, SCAN_LIMIT = 1000, 5000
 local SECOND = 1000000
 local IDEMPOTENCY_SECONDS = 86400
+local OPERATOR = 'operator'
+local RECORD_OVERHEAD_BYTES = 800
 
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] * SECOND + clock[2]
 local ended = {}
+local deliver  -- webhooks.lua
 
 local cursor = 1
 local function take()
@@ -39,6 +44,7 @@ end
 local function more() return cursor < #ARGV end
 
 local function job(id) return 'fq:job:' .. id end
+local function index_of(key, kind) return key == OPERATOR and 'fq:' .. kind or 'fq:key:' .. key .. ':' .. kind end
 local function pieces(id) return 'fq:pieces:' .. id end
 local function pending(model, lane) return 'fq:pending:' .. model .. ':' .. lane end
 local function lanes(model) return 'fq:lanes:' .. model end
@@ -95,13 +101,25 @@ local function unindex(id)
   call('DEL', pieces(id))
 end
 
+local function retain(id, since)
+  local bytes = RECORD_OVERHEAD_BYTES
+  for _, name in ipairs({'outcome', 'spec', 'metadata'}) do bytes = bytes + call('HSTRLEN', job(id), name) end
+  call('HSET', job(id), 'bytes', bytes)
+  call('INCRBY', 'fq:ended:bytes', bytes)
+  call('ZADD', 'fq:ended', since, id)
+end
+
 local function finish(id, status, ...)
   unindex(id)
   call('HSET', job(id), 'status', status, 'finished', now, ...)
-  local batch, model, fault = fields(id, 'batch', 'model', 'error')
+  local batch, model, fault, key, webhook = fields(id, 'batch', 'model', 'error', 'key', 'webhook')
   local code = status == 'failed' and string.match(fault, '"code":"([%w_]+)"') or ''
   call('HINCRBY', 'fq:outcomes', model .. ' ' .. status .. ' ' .. code, 1)
-  if batch then call('RPUSH', ended_items(batch), id) else ended[#ended + 1] = id end
+  if batch then return call('RPUSH', ended_items(batch), id) end
+  ended[#ended + 1] = id
+  if key then call('HINCRBY', 'fq:unfinished', key, -1) end
+  if webhook then call('HSET', job(id), 'delivery', deliver(key, webhook, 'job.' .. status, id)) end
+  retain(id, now)
 end
 
 local function expire(id)
@@ -175,25 +193,34 @@ end
 
 local operations = {}
 
--- Gives, for each job, the id that stands for it ('' if its idempotency key is another request's);
--- then the models whose workers need waking.
+-- Gives, for each job, the id that stands for it, 'reused' if its idempotency key is another request's,
+-- or 'full' if its key may queue no more; then the models whose workers need waking.
 function operations.submit()
   local ids, models, asleep = {}, {}, {}
   while more() do
     local id, task, model, priority, cost, ttl = take(), take(), take(), take(), take(), tonumber(take())
     local spec, metadata, blobs, once, digest = take(), take(), take(), take(), take()
-    local first, first_digest
-    if once ~= '' then first, first_digest = string.match(call('GET', 'fq:once:' .. once) or '', '(%w+):(%w+)') end
-    if first and call('EXISTS', job(first)) == 1 then
-      id = first_digest == digest and first or ''
-    elseif call('EXISTS', job(id)) == 0 then
+    local key, max_queued, webhook, service_url = take(), tonumber(take()), take(), take()
+    local earlier = once ~= '' and call('GET', 'fq:once:' .. once) or ''
+    local first, first_digest, archived = string.match(earlier, '(%w+):(%w+)(.*)')
+    if first and (archived ~= '' or call('EXISTS', job(first)) == 1) then
+      id = first_digest == digest and first or 'reused'
+    elseif call('EXISTS', job(id)) == 1 then  -- The same call again, after a lost reply.
+    elseif tonumber(call('HGET', 'fq:unfinished', key) or 0) >= max_queued then
+      id = 'full'
+    else
       call('HSET', job(id), 'v', FORMAT, 'status', 'queued', 'task', task, 'model', model, 'priority', priority,
-        'cost', cost, 'spec', spec, 'metadata', metadata, 'blobs', blobs, 'created', now, 'attempts', 0)
+        'cost', cost, 'spec', spec, 'metadata', metadata, 'blobs', blobs, 'created', now, 'attempts', 0, 'key', key)
       local name = string.match(model, '(.*)@')
       if name then call('HSET', job(id), 'model', name, 'queue', model) end
       if ttl > 0 then call('HSET', job(id), 'deadline', now + ttl) end
-      if once ~= '' then call('SET', 'fq:once:' .. once, id .. ':' .. digest, 'EX', IDEMPOTENCY_SECONDS) end
-      call('ZADD', 'fq:jobs', 0, id)
+      if webhook ~= '' then call('HSET', job(id), 'webhook', webhook, 'service_url', service_url) end
+      if once ~= '' then
+        call('SET', 'fq:once:' .. once, id .. ':' .. digest, 'EX', IDEMPOTENCY_SECONDS)
+        call('HSET', job(id), 'once', once)
+      end
+      call('ZADD', index_of(key, 'jobs'), 0, id)
+      call('HINCRBY', 'fq:unfinished', key, 1)
       enqueue(id)
     end
     ids[#ids + 1] = id
@@ -217,8 +244,12 @@ local function claim_from(model, jobs, token, lease, room, window, spare)
 
   -- Whether the job has left the queue.
   local function claim(id, lane, waiting_lane)
-    local whole_cost, alone, deadline, task, spec, created =
-      fields(id, 'cost', 'alone', 'deadline', 'task', 'spec', 'created')
+    local whole_cost, alone, deadline, task, spec, created, v =
+      fields(id, 'cost', 'alone', 'deadline', 'task', 'spec', 'created', 'v')
+    if tonumber(v) > FORMAT then
+      finish(id, 'failed', 'error', failure('newer_format', 'a newer framequeue made this job; upgrade the workers'))
+      return true
+    end
     if deadline and tonumber(deadline) <= now then
       expire(id)
       return true
@@ -313,30 +344,24 @@ function operations.commit()
   return pointers
 end
 
-function operations.cancel()
-  local id = take()
+local function cancel(id)
   local status = fields(id, 'status')
   if status == 'queued' or status == 'running' then finish(id, 'canceled') end
-  return call('HGETALL', job(id))
 end
 
-function operations.delete()
+function operations.cancel()
   local id = take()
-  if call('EXISTS', job(id)) == 1 then
-    unindex(id)
-    call('ZREM', 'fq:jobs', id)
-    call('DEL', job(id))
-    ended[#ended + 1] = id
-  end
+  cancel(id)
+  return call('HGETALL', job(id))
 end
 
 -- Newest first. Gives the id to go on from ('' at the end), and the matching ids.
 function operations.list()
-  local after, limit, status, model, task = take(), tonumber(take()), take(), take(), take()
+  local key, after, limit, status, model, task = take(), take(), tonumber(take()), take(), take(), take()
   local from, found = after == '' and '+' or '(' .. after, {}
   local filtered = status .. model .. task ~= ''
   local span = filtered and SCAN_LIMIT or limit + 1
-  local ids = call('ZREVRANGEBYLEX', 'fq:jobs', from, '-', 'LIMIT', 0, span)
+  local ids = call('ZREVRANGEBYLEX', index_of(key, 'jobs'), from, '-', 'LIMIT', 0, span)
   for _, id in ipairs(ids) do
     local s, m, t = fields(id, 'status', 'model', 'task')
     if (status == '' or s == status) and (model == '' or m == model) and (task == '' or t == task) then

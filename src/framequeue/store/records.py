@@ -2,7 +2,9 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,12 +13,16 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from framequeue.jobs.errors import JobError
+from framequeue.jobs.errors import JobError, SetupError
+from framequeue.jobs.keys import OPERATOR
 from framequeue.jobs.workers import WorkerInfo, queue_of
 from framequeue.settings import Settings
+from framequeue.store.fitness import unfitness
 
 SOCKET_TIMEOUT = 5
-SCRIPT = ("records.lua", "batches.lua", "fleet.lua", "dispatch.lua")
+SCRIPT = ("records.lua", "batches.lua", "fleet.lua", "webhooks.lua", "retention.lua", "dispatch.lua")
+FORMAT = 1
+IDEMPOTENCY_SECONDS = 86_400
 
 Record = dict[str, bytes]
 Ending = Literal["succeeded", "stored", "failed", "retry", "suspected", "crashed_decoder", "crashed_model", "released"]
@@ -36,6 +42,10 @@ class NewJob(NamedTuple):
     blobs: bytes  # The keys of the files that go when the job does.
     once: str  # The idempotency key, or "".
     digest: str
+    key: str = OPERATOR
+    max_queued: int = 2**53
+    webhook: str = ""
+    service_url: str = ""  # Where its webhook's receiver can fetch a large result.
 
 
 class Claim(NamedTuple):
@@ -85,17 +95,41 @@ def microseconds(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
+def moment(stamp: bytes | int | float) -> datetime:
+    return datetime.fromtimestamp(float(stamp) / 1e6, UTC)
+
+
+def check_format(what: str, version: bytes | int) -> None:
+    if int(version) > FORMAT:
+        raise JobError("newer_format", f"{what} was made by a newer framequeue; upgrade this one")
+
+
+def key_of(record: Record) -> str:
+    return record["key"].decode() if "key" in record else OPERATOR
+
+
+def for_key(key: str, name: str | None) -> str:
+    """Keeps apart the names, such as idempotency keys, of different keys. No header can hold the line break."""
+    if not name:
+        return ""
+    return name if key == OPERATOR else f"{key}\n{name}"
+
+
 def as_record(reply: list[bytes]) -> Record | None:
     return {name.decode(): value for name, value in zip(reply[::2], reply[1::2], strict=True)} or None
 
 
-def _names(reply: list[bytes]) -> list[str]:
+def names(reply: list[bytes]) -> list[str]:
     return [name.decode() for name in reply]
+
+
+class UnfitRedis(SetupError, redis.RedisError):
+    """It stops a role at its start. One that is running already treats it as an outage."""
 
 
 class Records:
     def __init__(self, settings: Settings) -> None:
-        self._redis: Any = redis.Redis.from_url(
+        self.redis: Any = redis.Redis.from_url(
             settings.redis_url,
             socket_timeout=SOCKET_TIMEOUT,
             socket_connect_timeout=SOCKET_TIMEOUT,
@@ -103,18 +137,29 @@ class Records:
             retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
         )
         script = b"\n".join(Path(__file__).with_name(name).read_bytes() for name in SCRIPT)
-        self._script = self._redis.register_script(script)
+        self._script = self.redis.register_script(script)
         self._lease = microseconds(settings.lease_seconds)
         self._backoff = microseconds(settings.retry_seconds)
+        self._may_forget = settings.redis_may_forget
+        self._is_fit = False
+        with suppress(redis.ConnectionError, redis.TimeoutError):  # Then it is checked when it first answers.
+            self._check_fitness()
+
+    def _check_fitness(self) -> None:
+        if reason := unfitness(self.redis, FORMAT, may_forget=self._may_forget):
+            raise UnfitRedis(reason)
+        self._is_fit = True
 
     def run(self, *arguments: Any) -> Any:
         """One operation of the script."""
+        if not self._is_fit:
+            self._check_fitness()
         return self._script(args=arguments)
 
     def submit(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[str]]:
-        """The id that stands for each job ("" for a clash of idempotency keys), and the models to wake."""
+        """The id that stands for each job (or "reused", or "full"), and the models to wake."""
         ids, asleep = self.run("submit", *(value for job in jobs for value in job))
-        return _names(ids), _names(asleep)
+        return names(ids), names(asleep)
 
     def claim(
         self, model: str, room: int, window: int, spare: int = 0, hardware: str | None = None, weights: str = ""
@@ -126,7 +171,7 @@ class Records:
             Claim(id.decode(), token, cost, task.decode(), spec, lane.decode(), waited / 1e6)
             for id, cost, task, spec, lane, waited in jobs
         ]
-        return Claimed(claims, needed, _names(wake))
+        return Claimed(claims, needed, names(wake))
 
     def renew(self, claims: Sequence[Claim]) -> list[Claim]:
         """Extends the leases, and gives the claims that no longer hold."""
@@ -142,7 +187,7 @@ class Records:
 
     def saved_pieces(self, id: str) -> tuple[dict[int, bytes], dict[str, float]]:
         """The results and timings that earlier attempts have left."""
-        saved = dict(self._redis.hscan_iter(f"fq:pieces:{id}", count=500))
+        saved = dict(self.redis.hscan_iter(f"fq:pieces:{id}", count=500))
         timings = orjson.loads(saved.pop(b"timings", b"{}"))
         return {int(part): result for part, result in saved.items()}, timings
 
@@ -154,21 +199,20 @@ class Records:
         return [x.body.decode() for x, pointer in pairs if x.ending == "stored" and pointer != x.body]
 
     def get(self, id: str) -> Record | None:
-        return {name.decode(): value for name, value in self._redis.hgetall(f"fq:job:{id}").items()} or None
+        return {name.decode(): value for name, value in self.redis.hgetall(f"fq:job:{id}").items()} or None
 
     def cancel(self, id: str) -> Record | None:
         return as_record(self.run("cancel", id))
 
-    def delete(self, id: str) -> None:
-        self.run("delete", id)
-
-    def page(self, after: str, limit: int, status: str, model: str, task: str) -> tuple[dict[str, Record], str]:
+    def page(
+        self, after: str, limit: int, status: str, model: str, task: str, key: str = OPERATOR
+    ) -> tuple[dict[str, Record], str]:
         """Newest first, and where to go on from. "" matches anything. A page may be short and not the last."""
-        cursor, ids = self.run("list", after, limit, status, model, task)
-        return {id: record for id in _names(ids) if (record := self.get(id))}, cursor.decode()
+        cursor, ids = self.run("list", key, after, limit, status, model, task)
+        return {id: record for id in names(ids) if (record := self.get(id))}, cursor.decode()
 
     def sweep(self, *, reap: bool) -> list[str]:
-        return _names(self.run("sweep", int(reap)))
+        return names(self.run("sweep", int(reap)))
 
     def announce(self, worker: WorkerInfo, *, leaving: bool = False) -> None:
         self.run("announce", worker.id, worker.model_dump_json(), 0 if leaving else self._lease)
@@ -180,17 +224,17 @@ class Records:
 
     def remember(self, name: str, value: str, seconds: int) -> str:
         """Keeps a value for a while, unless the name already has one. Gives the one that stands."""
-        earlier = self._redis.set(f"fq:memo:{name}", value, nx=True, get=True, ex=seconds)
+        earlier = self.redis.set(f"fq:memo:{name}", value, nx=True, get=True, ex=seconds)
         return value if earlier is None else str(earlier.decode())
 
     def recall(self, name: str) -> str | None:
-        value = self._redis.get(f"fq:memo:{name}")
+        value = self.redis.get(f"fq:memo:{name}")
         return None if value is None else str(value.decode())
 
-    def finishes(self) -> Iterator[list[str] | None]:
-        """Ids as their jobs end; [] after each quiet second; None whenever some may have been missed."""
-        with self._redis.pubsub() as channel:
-            channel.subscribe("fq:finished")
+    def listen(self, name: Literal["fq:finished", "fq:deliveries"]) -> Iterator[list[str] | None]:
+        """The words of each message; [] after each quiet second; None whenever some may have been missed."""
+        with self.redis.pubsub() as channel:
+            channel.subscribe(name)
             while True:
                 message = channel.get_message(timeout=1)
                 if message is None:

@@ -14,7 +14,7 @@ from pydantic import SecretStr
 
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.settings import Settings
-from framequeue.store.blobs import Blobs, Changed, Writer, check_size
+from framequeue.store.blobs import OWN_NAME, Blobs, Changed, Writer, check_size
 from framequeue.store.ranges import RangedFile
 
 PASSING_CODES = {"RequestTimeout", "SlowDown", "ExpiredToken", "RequestTimeTooSkewed"}
@@ -145,6 +145,7 @@ class S3Blobs(Blobs):
     def __init__(self, bucket: str, prefix: str, settings: Settings) -> None:
         self._bucket = bucket
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        self.url = f"s3://{bucket}/{self._prefix}"
         self._limit = settings.max_file_bytes
         self._client = store_client(settings)
         # A signature covers the host, so an address for outsiders is signed for the host that they see.
@@ -172,6 +173,22 @@ class S3Blobs(Blobs):
     def delete(self, key: str) -> None:
         with s3_faults(key, ours=True):
             self._client.delete_object(**self._place(key))
+
+    def _list(self, operation: str, field: str, area: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        pages = self._client.get_paginator(operation).paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{area}/")
+        with s3_faults(area, ours=True):
+            for page in pages:
+                yield from ((entry["Key"].removeprefix(self._prefix), entry) for entry in page.get(field, ()))
+
+    def written_before(self, area: str, moment: float) -> Iterator[tuple[str, float]]:
+        for key, entry in self._list("list_objects_v2", "Contents", area):
+            if (written := entry["LastModified"].timestamp()) < moment:
+                yield key, written
+
+    def drop_partial(self, area: str, before: float) -> None:
+        for key, entry in self._list("list_multipart_uploads", "Uploads", area):
+            if OWN_NAME.fullmatch(key) and "Initiated" in entry and entry["Initiated"].timestamp() < before:
+                S3Writer(self._client, self._place(key) | {"UploadId": entry["UploadId"]}).abort()
 
     def presign_upload(self, key: str, seconds: int) -> str:
         with s3_faults(key, ours=True):

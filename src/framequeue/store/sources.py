@@ -1,8 +1,9 @@
 """What each kind of input address means."""
 
+import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,11 @@ from urllib.parse import unquote
 import httpx
 
 from framequeue.jobs.errors import JobError, PassingError, SetupError
+from framequeue.jobs.keys import OPERATOR, Key
 from framequeue.settings import Settings
 from framequeue.store.blobs import Blobs
 from framequeue.store.folder import FolderBlobs
+from framequeue.store.grants import Grants
 from framequeue.store.web import Web
 
 # Only the service writes these three; `Sources.check` refuses them from a caller.
@@ -40,6 +43,11 @@ def file_version(status: os.stat_result) -> str:
 
 def scheme(url: str) -> str:
     return url[:8].partition(":")[0].lower()  # A data address may be megabytes long.
+
+
+def upload_url(id: str, key: str) -> str:
+    """It holds its key's name, so that no record is needed of whose it is."""
+    return f"{UPLOAD}{id}" if key == OPERATOR else f"{UPLOAD}{id}.{key}"
 
 
 def upload_key(url: str) -> str:
@@ -78,6 +86,15 @@ class Sources:
     def __init__(self, settings: Settings, blobs: Blobs) -> None:
         self._settings = settings
         self._blobs = blobs
+        self.grants = Grants(Key(name=OPERATOR), settings, blobs.url)
+        self._keep: Callable[[str], bool] = lambda file: True
+        self._clients = _Clients(settings)
+
+    def for_key(self, key: Key, keep: Callable[[str], bool] | None = None) -> "Sources":
+        """`keep` hears of each file of the store that is checked, and says whether it is still to be had."""
+        sources = copy.copy(self)
+        sources.grants, sources._keep = self.grants.for_key(key), keep or self._keep
+        return sources
 
     def check(self, url: str) -> None:
         """Refuses, at submit, a caller's address that could never be read."""
@@ -85,6 +102,7 @@ class Sources:
             case "s3":
                 if not re.fullmatch(r"(?is)s3://[\w.-]+/.+", url):
                     raise JobError("invalid_input", "an S3 address is s3://BUCKET/KEY")
+                self.grants.check(url)
             case "http" | "https":
                 try:
                     host = httpx.URL(url).host
@@ -95,7 +113,9 @@ class Sources:
             case "file":
                 self._allowed_file(url)
             case "upload":
-                if not re.fullmatch(f"{UPLOAD}[0-9a-f]{{32}}", url) or not self._blobs.exists(upload_key(url)):
+                id, file = re.search("[0-9a-f]{32}", url), upload_key(url)
+                is_own = id and url == upload_url(id[0], self.grants.key.name)
+                if not (is_own and self._blobs.exists(file) and self._keep(file)):
                     raise JobError("input_not_found", "nothing has been uploaded to that address")
             case _:
                 raise JobError("invalid_input", "an address starts with s3:, http:, https:, data:, file: or upload:")
@@ -120,7 +140,7 @@ class Sources:
                     path = file_path(url.removeprefix(OWNED))
                     raise kind("input_refused", f"cannot read {path}: {error.strerror}") from error
             case _:
-                return self._web.download(url)
+                return self._clients.web.download(url)
 
     def describe(self, url: str) -> tuple[str, int]:
         """A checked address's version and size, without its content. A web server need give neither."""
@@ -137,7 +157,7 @@ class Sources:
                     status = self._allowed_file(url).stat()
                 return file_version(status), status.st_size
             case "http" | "https":
-                headers = self._web.headers(url)
+                headers = self._clients.web.headers(url)
                 size = int(headers.get("content-length", 0))
                 dated = f"{size}-{headers['last-modified']}" if "last-modified" in headers else str(size)
                 return headers.get("etag", dated).strip('"'), size
@@ -153,6 +173,7 @@ class Sources:
             path = given.resolve()
         if not (url.startswith(OWNED) or any(path.is_relative_to(folder) for folder in self._settings.allow)):
             raise JobError("input_refused", f"{given} is not under a folder named with --allow")
+        self.grants.check(path.as_uri())
         return path
 
     def _allowed_file(self, url: str) -> Path:
@@ -168,6 +189,17 @@ class Sources:
         limit, small = self._settings.max_file_bytes, self._settings.ranged_read_bytes
         return open_object(self.buckets, *bucket_and_key(url), limit, version=version, whole_up_to=small)[0]
 
+    @property
+    def buckets(self) -> Any:
+        return self._clients.buckets
+
+
+class _Clients:
+    """Made at first use, and shared by every key."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
     @cached_property
     def buckets(self) -> Any:
         from framequeue.store.s3 import input_client
@@ -175,5 +207,5 @@ class Sources:
         return input_client(self._settings)
 
     @cached_property
-    def _web(self) -> Web:
+    def web(self) -> Web:
         return Web(self._settings.allow_networks, self._settings.max_file_bytes)

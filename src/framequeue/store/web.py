@@ -1,6 +1,5 @@
 """Downloads from addresses that callers supply, without letting them reach the operator's own network."""
 
-import ipaddress
 import socket
 import tempfile
 import time
@@ -12,13 +11,13 @@ import httpx
 
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.store.blobs import check_size
+from framequeue.store.networks import Network, check_address
 
 MAX_REDIRECTS = 5
 TIMEOUT = httpx.Timeout(30, connect=5)
 # A server that drips bytes must not hold a worker's slot for ever.
 GRACE_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 20_000
 
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 T = TypeVar("T")
 
 
@@ -29,12 +28,8 @@ def permitted_addresses(host: str, allowed: Sequence[Network]) -> list[str]:
         kind = PassingError if error.args[0] == socket.EAI_AGAIN else JobError
         raise kind("input_unreachable", f"cannot find the host {host}: {error}") from error
     addresses = [str(place[0]) for *_, place in found]
-    for text in addresses:
-        address = ipaddress.ip_address(text)
-        address = getattr(address, "ipv4_mapped", None) or address
-        if not (address.is_global and not address.is_multicast) and not any(address in x for x in allowed):
-            message = f"{host} is a private address; the operator can allow it with FRAMEQUEUE_ALLOW_NETWORKS"
-            raise JobError("input_refused", message)
+    for address in addresses:
+        check_address(address, host, allowed)
     return addresses
 
 

@@ -10,6 +10,7 @@ import orjson
 from framequeue.jobs.batch import BATCH_PREFIX, BatchRequest
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import new_id
+from framequeue.jobs.keys import Key
 from framequeue.jobs.names import address_kind
 from framequeue.jobs.request import Input, JobRequest
 from framequeue.models import Params
@@ -17,6 +18,7 @@ from framequeue.store.batches import Item, Plan
 from framequeue.store.outputs.hold import wait_until_free
 from framequeue.store.outputs.manifest import Recipe, check_output, read_manifest
 from framequeue.store.places import open_place
+from framequeue.store.records import for_key
 from framequeue.store.sources import PINNED, Sources, as_owner, bucket_and_key, scheme
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
@@ -32,7 +34,7 @@ def _digest(value: dict[str, Any]) -> str:
 
 def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
     job = JobRequest(task=request.task, model=request.model, params=request.params, inputs=[Input(url="")])
-    model, checked = router.route(job)
+    model, checked = router.route(job, in_batch=True)
     entry = router.entry(model)
     recipe = Recipe(
         revision=entry.revision,
@@ -47,22 +49,24 @@ def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
     return recipe, checked
 
 
-def submit_batch(queue: Queue, router: Router, request: BatchRequest, once: str | None, *, owner: bool) -> str:
+def submit_batch(
+    queue: Queue, router: Router, key: Key, request: BatchRequest, once: str | None, *, owner: bool
+) -> str:
     """Refuses at once what the dispatcher would refuse later. Gives the batch's id."""
     if len(request.model_dump_json()) > MAX_RECORD_BYTES:
         raise JobError("too_large", f"a batch's patterns, params and metadata may take {MAX_RECORD_BYTES} bytes")
     recipe, _ = find_recipe(router, request)
-    out = open_place(queue.sources, request.out, owner=owner)
-    source = _source_url(queue.sources, request.source, owner)
+    id = BATCH_PREFIX + new_id()
+    sources = queue.sources_for(key, id)
+    out = open_place(sources, request.out, owner=owner, write=True)
+    source = _source_url(sources, request.source, owner)
     request = request.model_copy(update={"source": source, "out": out.url, "model": recipe.model})
     if not request.dry_run:
         wait_until_free(out, queue.batches.knows)
     check_output(out, read_manifest(out)[0], recipe, request.params, overwrite=request.overwrite)
     # "07:00" is another moment on another day, and the same command still.
-    digest = _digest(request.model_dump(exclude={"finish_by"}))
-    return queue.batches.create(
-        BATCH_PREFIX + new_id(), Plan(request=request, recipe=recipe, owner=owner), digest, once
-    )
+    digest = for_key(key.name, _digest(request.model_dump(exclude={"finish_by", "webhook"})))
+    return queue.batches.create(id, Plan(request=request, recipe=recipe, owner=owner, key=key.name), digest, once)
 
 
 def _source_url(sources: Sources, url: str, owner: bool) -> str:

@@ -7,15 +7,18 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import cached_property
 
-import orjson
 from redis import RedisError
 
 from framequeue.jobs.errors import JobError
+from framequeue.jobs.keys import Key
 from framequeue.settings import Settings
 from framequeue.store.batches import Batches
 from framequeue.store.fleet import Fleet
+from framequeue.store.jobs import Jobs
+from framequeue.store.keys import Keys
 from framequeue.store.records import NewJob, Records
 from framequeue.store.sources import Sources, open_blobs
+from framequeue.store.webhooks import Webhooks
 from framequeue.tasks.app import DRAIN, celery_app, queue_name
 from framequeue.tasks.grouping import Grouper
 
@@ -28,6 +31,9 @@ class Queue:
         self.batches = Batches(self.records, settings.lease_seconds)
         self.fleet = Fleet(self.records, settings.lease_seconds)
         self.blobs = open_blobs(settings)
+        self.jobs = Jobs(self.records, self.blobs)
+        self.keys = Keys(self.records)
+        self.webhooks = Webhooks(self.records)
         self.sources = Sources(settings, self.blobs)
         self.celery = celery_app(settings)
         self._lease_seconds = settings.lease_seconds
@@ -53,12 +59,15 @@ class Queue:
                 future.set_exception(error)
             return
         self.wake(asleep)
-        for (_, future), id in zip(group, ids, strict=True):
-            if id:
-                future.set_result(id)
-            else:
+        for (job, future), id in zip(group, ids, strict=True):
+            if id == "reused":
                 message = "this Idempotency-Key was used with a different request"
                 future.set_exception(JobError("idempotency_key_reused", message))
+            elif id == "full":
+                message = f"this key may have {job.max_queued} unfinished jobs (max_queued); wait for some to end"
+                future.set_exception(JobError("too_many_jobs", message))
+            else:
+                future.set_result(id)
 
     def wake(self, models: Iterable[str]) -> None:
         for model in models:
@@ -67,17 +76,9 @@ class Queue:
             except Exception as error:  # The job is safe already, and the callers' threads must go on.
                 log.warning("could not wake a worker of %s; the next sweep will: %s", model, error)
 
-    def delete(self, id: str) -> bool:
-        """The job stops first and its record goes last, so a failure half way can be tried again."""
-        record = self.records.cancel(id)
-        if record is None:
-            return False
-        for key in orjson.loads(record["blobs"]):
-            self.blobs.delete(key)
-        if "pointer" in record:
-            self.blobs.delete(record["pointer"].decode())
-        self.records.delete(id)
-        return True
+    def sources_for(self, key: Key, user: str) -> Sources:
+        """What a key may name in a job or a batch. The uploads that it names stay for as long as that does."""
+        return self.sources.for_key(key, lambda file: bool(self.records.run("use_file", file, user)))
 
     def sweep_until(self, stop: threading.Event) -> None:
         """Expires, retries and reaps jobs, and makes up for lost wake-ups. Any number of these may run."""

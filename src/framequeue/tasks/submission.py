@@ -46,9 +46,7 @@ def _cost(given: Input, params: Params, files: dict[str, StoredFile]) -> int:
     return params.frames if name.startswith("video/") or address_kind(name) == "video" else 1
 
 
-def new_job(
-    id: str, request: JobRequest, model: str, params: Params, files: list[StoredFile], once: str | None
-) -> NewJob:
+def new_job(id: str, request: JobRequest, model: str, params: Params, files: list[StoredFile], once: str) -> NewJob:
     by_url = {file.url: file for file in files}
     spec = Spec(inputs=request.inputs, params=request.params).model_dump_json(exclude_none=True).encode()
     metadata = to_json(request.metadata, inf_nan_mode="null")
@@ -64,14 +62,19 @@ def new_job(
         spec=spec,
         metadata=metadata,
         blobs=orjson.dumps([file.key for file in files]),
-        once=once or "",
+        once=once,
         digest=_digest(request, by_url) if once else "",
+        webhook=request.webhook or "",
     )
 
 
 def _digest(request: JobRequest, files: dict[str, StoredFile]) -> str:
     """The same for the same request, whatever the order of its JSON keys or its form's boundary."""
-    inputs = [[x.text, x.url is None, [files[u].digest if u in files else u for u in x.urls]] for x in request.inputs]
-    content = request.model_dump(exclude={"inputs"} if request.hardware else {"inputs", "hardware"})
+    inputs = [
+        [x.image_ids or x.text, x.url is None, [files[u].digest if u in files else u for u in x.urls]]
+        for x in request.inputs
+    ]
+    # A field that is not used leaves the digest as it is, so that a retry is recognised across an upgrade.
+    content = request.model_dump(exclude={"inputs", *(x for x in ("hardware", "webhook") if not getattr(request, x))})
     content["inputs"] = inputs
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

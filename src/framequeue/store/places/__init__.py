@@ -10,11 +10,15 @@ from framequeue.store.sources import Sources, as_owner, bucket_and_key, scheme
 __all__ = ["ABSENT", "Found", "Place", "open_place"]
 
 
-def open_place(sources: Sources, url: str, *, owner: bool) -> Place:
+def open_place(sources: Sources, url: str, *, owner: bool, write: bool = False) -> Place:
+    place: Place
     if scheme(url) == "file":
-        return FolderPlace(sources.allowed_path(as_owner(url, owner)))
-    if not re.fullmatch(r"(?is)s3://[\w.-]+(/.*)?", url):
-        raise JobError("invalid_input", f"{url!r} is neither s3://BUCKET/PREFIX nor file:///FOLDER")
-    from framequeue.store.places.bucket import BucketPlace  # boto3 is slow to import.
+        place = FolderPlace(sources.allowed_path(as_owner(url, owner)))
+    elif re.fullmatch(r"(?is)s3://[\w.-]+(/.*)?", url):
+        from framequeue.store.places.bucket import BucketPlace  # boto3 is slow to import.
 
-    return BucketPlace(sources.buckets, *bucket_and_key(url))
+        place = BucketPlace(sources.buckets, *bucket_and_key(url))
+    else:
+        raise JobError("invalid_input", f"{url!r} is neither s3://BUCKET/PREFIX nor file:///FOLDER")
+    sources.grants.check(place.url, write=write)
+    return place

@@ -1,18 +1,13 @@
 """Job records as clients see them."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 import orjson
 
 from framequeue.jobs.workers import WorkerInfo, why_waiting
-from framequeue.store.records import Record
+from framequeue.store.records import Record, moment
 
 NO_OUTCOME = b'{"result":null,"media":[]}'
-
-
-def _moment(microseconds: bytes | None) -> datetime | None:
-    return datetime.fromtimestamp(int(microseconds) / 1e6, UTC) if microseconds else None
 
 
 def _why_waiting(record: Record, workers: list[WorkerInfo]) -> str:
@@ -37,8 +32,8 @@ def summary(id: str, record: Record, workers: list[WorkerInfo]) -> dict[str, Any
         "metadata": orjson.Fragment(record["metadata"]),
         "attempts": int(record["attempts"]),
         "timings": timings,
-        "created_at": _moment(record["created"]),
-        "finished_at": _moment(record.get("finished")),
+        "created_at": moment(record["created"]),
+        "finished_at": moment(record["finished"]) if "finished" in record else None,
     }
 
 

@@ -1,0 +1,121 @@
+"""Which key a request acts as."""
+
+import asyncio
+import ipaddress
+import secrets
+import threading
+from contextlib import suppress
+
+from redis import RedisError
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from framequeue.jobs.batch import OWNER_HEADER
+from framequeue.jobs.errors import JobError, SetupError
+from framequeue.jobs.keys import OPERATOR, Key
+from framequeue.settings import Settings
+from framequeue.store.keys import Keys, StoredKey, digest
+
+REFRESH_SECONDS = 1
+THE_OPERATOR = Key(name=OPERATOR)
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+def _ip_address(host: str) -> IpAddress | None:
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_loopback(host: str) -> bool:
+    address = _ip_address(host)
+    return address.is_loopback if address else host.lower().removesuffix(".") == "localhost"
+
+
+class Callers:
+    """Keeps a copy of the keys, so that a request costs no call to Redis."""
+
+    def __init__(self, settings: Settings, keys: Keys, owner_token: str) -> None:
+        self._keys = keys
+        self._owner_token = owner_token.encode()
+        self._operator_digest = digest(settings.key.get_secret_value().encode()) if settings.key else None
+        self._networks = sorted(settings.keyless.items(), key=lambda pair: -pair[0].prefixlen)
+        self._by_name: dict[str, StoredKey] | None = None
+        self._by_digest: dict[str, StoredKey] = {}
+        self._keys_required = self._operator_digest is not None
+
+    @property
+    def keyless(self) -> bool:
+        """Whether this machine's programs may call with no key. Revoking the last key does not bring that back."""
+        return not (self._keys_required or self._by_name)
+
+    def require_keys(self, host: str) -> None:
+        if not self._keys_required:
+            with suppress(RedisError):
+                if not self._keys.exist():
+                    advice = (
+                        "make one with `framequeue keys create NAME`, or set FRAMEQUEUE_KEY to a long random secret"
+                    )
+                    raise SetupError(f"listening on {host} needs a key: {advice}")
+        self._keys_required = True
+
+    def refresh(self) -> None:
+        keys = self._keys.all()
+        self._by_name, self._by_digest = keys, {key.digest: key for key in keys.values()}
+
+    def refresh_until(self, stop: threading.Event) -> None:
+        while not stop.wait(REFRESH_SECONDS):
+            with suppress(RedisError, JobError):
+                self.refresh()
+
+    def is_owner(self, headers: Headers) -> bool:
+        given = headers.get(OWNER_HEADER, "").encode("latin-1")
+        return bool(self._owner_token) and secrets.compare_digest(given, self._owner_token)
+
+    async def identify(self, scope: Scope) -> Key:
+        headers = Headers(scope=scope)
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        # Digests are compared, so the time that takes says nothing about a secret.
+        presented = digest(given.strip().encode("latin-1")) if scheme.lower() == "bearer" else ""
+        if presented == self._operator_digest:
+            return THE_OPERATOR
+        if self._by_name is None or (given.strip().startswith("fq_") and presented not in self._by_digest):
+            await asyncio.to_thread(self.refresh)
+        if key := self._by_digest.get(presented):
+            return _unless_revoked(key)
+        if self.keyless:  # Some clients insist on sending a key.
+            _refuse_web_pages(headers, any_host=False)
+            return THE_OPERATOR
+        if not presented and self.is_owner(headers):
+            return THE_OPERATOR
+        if not presented and (name := self._name_of_network(scope)):
+            _refuse_web_pages(headers, any_host=True)
+            if found := THE_OPERATOR if name == OPERATOR else (self._by_name or {}).get(name):
+                return _unless_revoked(found)
+            raise JobError("unauthorized", f"FRAMEQUEUE_KEYLESS names the key {name}, which does not exist")
+        fault = "this service does not know that key" if presented else "this service needs a key"
+        raise JobError("unauthorized", f"{fault}; send one as `Authorization: Bearer KEY`")
+
+    def _name_of_network(self, scope: Scope) -> str | None:
+        client = _ip_address(scope["client"][0]) if scope.get("client") else None
+        return next((name for network, name in self._networks if client and client in network), None)
+
+
+def _unless_revoked(key: Key) -> Key:
+    if key.revoked_at:
+        raise JobError("unauthorized", "this key has been revoked")
+    return key
+
+
+def _refuse_web_pages(headers: Headers, *, any_host: bool) -> None:
+    """A page can reach a private address too: by its own name rebound to it (Host), or by posting across (Origin)."""
+    host, origin = headers.get("host", ""), headers.get("origin")
+    name = host if host.endswith("]") else host.rsplit(":", 1)[0]
+    is_browser = origin is not None or headers.get("user-agent", "").startswith("Mozilla/")
+    if not (is_loopback(name) or (any_host and (_ip_address(name) or not is_browser))):
+        raise JobError("forbidden", f"a request for the Host {host!r} needs a key, such as FRAMEQUEUE_KEY")
+    if origin not in (None, f"http://{host}", f"https://{host}"):
+        raise JobError("forbidden", f"pages from the Origin {origin!r} may not use this service without a key")

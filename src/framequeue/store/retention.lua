@@ -1,0 +1,153 @@
+-- How finished jobs leave Redis: deleted, or moved to a pack in the store.
+--
+--   fq:packs            zset    every pack, by when its last job's retention began
+--   fq:key:KEY:spans    zset    "LAST FIRST PACK", at score 0: a pack has some of the key's ids from FIRST to LAST
+--   fq:uses:FILE        set     the jobs and batches that have named a file of the store, or 'gone'
+--
+-- A deleted job is hidden first. Its record goes after its files, so that a failure half way is made up for.
+
+local function release_once(id, how)
+  local once = fields(id, 'once')
+  if not once or string.sub(call('GET', 'fq:once:' .. once) or '', 1, #id) ~= id then return end
+  if how == 'archived' then call('APPEND', 'fq:once:' .. once, ' ') else call('DEL', 'fq:once:' .. once) end
+end
+
+local function awaits_delivery(id)
+  local its_delivery = fields(id, 'delivery')
+  return its_delivery and of_delivery(its_delivery, 'status') == 'pending'
+end
+
+local function drop_job(id)
+  local key, bytes = fields(id, 'key', 'bytes')
+  call('ZREM', 'fq:ended', id)
+  call('ZREM', index_of(key or OPERATOR, 'jobs'), id)
+  call('DECRBY', 'fq:ended:bytes', bytes or 0)
+  call('DEL', job(id))
+end
+
+-- Gives its record if it can go now.
+local function hide(id)
+  cancel(id)
+  call('ZREM', index_of(fields(id, 'key') or OPERATOR, 'jobs'), id)
+  call('HSET', job(id), 'deleted', 1)
+  release_once(id)
+  if awaits_delivery(id) then
+    call('ZREM', 'fq:ended', id)
+    return {}
+  end
+  call('ZADD', 'fq:ended', 0, id)
+  local its_delivery = fields(id, 'delivery')
+  if its_delivery then drop_delivery(its_delivery) end
+  return call('HGETALL', job(id))
+end
+
+-- Gives nothing if the job is not in Redis.
+function operations.hide()
+  local id = take()
+  if call('EXISTS', job(id)) == 1 then return hide(id) end
+end
+
+function operations.drop_hidden()
+  while more() do
+    local id = take()
+    if fields(id, 'deleted') then drop_job(id) end
+  end
+end
+
+-- Removes the batches and deliveries that have had their time, and hides such jobs.
+-- Gives those jobs' ids and records, the packs that have had their time, and whether more is due.
+function operations.retire()
+  local before, limit, hidden = now - take(), tonumber(take()), {}
+  local function old(index) return call('ZRANGEBYSCORE', index, '-inf', before, 'LIMIT', 0, limit) end
+  local jobs, batches, ended_deliveries = old('fq:ended'), old('fq:batches:ended'), old('fq:deliveries:ended')
+  for _, id in ipairs(jobs) do
+    local v, deleted = fields(id, 'v', 'deleted')
+    if tonumber(v) > FORMAT or (awaits_delivery(id) and not deleted) then
+      call('ZADD', 'fq:ended', now, id)
+    else
+      hidden[#hidden + 1] = {id, hide(id)}
+    end
+  end
+  for _, id in ipairs(batches) do
+    call('ZREM', 'fq:batches:ended', id)
+    call('ZREM', index_of(about(id, 'key') or OPERATOR, 'batches'), id)
+    call('DEL', batch(id), batch(id) .. ':events')
+  end
+  for _, id in ipairs(ended_deliveries) do drop_delivery(id) end
+  return {hidden, old('fq:packs'), math.max(#jobs, #batches, #ended_deliveries) == limit and 1 or 0}
+end
+
+-- While finished jobs are over their budget, gives the oldest: id, start of retention and record.
+function operations.over_budget()
+  local budget, room, limit, oldest = tonumber(take()), tonumber(take()), take(), {}
+  if tonumber(call('GET', 'fq:ended:bytes') or 0) <= budget then return oldest end
+  local found = call('ZRANGEBYSCORE', 'fq:ended', '(0', '+inf', 'WITHSCORES', 'LIMIT', 0, limit)
+  for i = 1, #found, 2 do
+    oldest[#oldest + 1] = {found[i], found[i + 1], call('HGETALL', job(found[i]))}
+    room = room - fields(found[i], 'bytes')
+    if room <= 0 then break end
+  end
+  return oldest
+end
+
+-- The pack is in the store. Gives whether it counts, which it does not if one of its jobs has gone meanwhile.
+function operations.archive()
+  local pack, key, since, spans, ids = take(), take(), take(), cjson.decode(take()), cjson.decode(take())
+  if call('ZSCORE', 'fq:packs', pack) then return 1 end
+  for _, id in ipairs(ids) do
+    local status, deleted = fields(id, 'status', 'deleted')
+    if deleted or not status then return 0 end
+  end
+  for _, id in ipairs(ids) do
+    release_once(id, 'archived')
+    drop_job(id)
+  end
+  for _, span in ipairs(spans) do call('ZADD', 'fq:key:' .. key .. ':spans', 0, span) end
+  call('ZADD', 'fq:packs', since, pack)
+  return 1
+end
+
+-- Brings a pack's jobs back, which is how they come to be deleted like any other.
+function operations.restore()
+  local pack, key, spans = take(), take(), cjson.decode(take())
+  if call('ZREM', 'fq:packs', pack) == 0 then return end
+  for _, span in ipairs(spans) do call('ZREM', 'fq:key:' .. key .. ':spans', span) end
+  while more() do
+    local id, since = take(), take()
+    call('HSET', job(id), unpack(cjson.decode(take())))
+    call('ZADD', index_of(key, 'jobs'), 0, id)
+    retain(id, since)
+  end
+end
+
+-- What ended under a release that had no retention starts its time now. Gives the ids and specs of the unfinished.
+function operations.adopt()
+  local unfinished = {}
+  while more() do
+    local id = take()
+    if call('HEXISTS', batch(id), 'finished') == 1 then call('ZADD', 'fq:batches:ended', 'NX', now, id) end
+    local finished, bytes, deleted, spec = fields(id, 'finished', 'bytes', 'deleted', 'spec')
+    if finished and not (bytes or deleted) then retain(id, now) end
+    spec = spec or about(id, 'plan')
+    if spec and not finished then unfinished[#unfinished + 1] = {id, spec} end
+  end
+  return unfinished
+end
+
+-- Gives whether the file is still to be had.
+function operations.use_file()
+  local uses, user = 'fq:uses:' .. take(), take()
+  if call('SISMEMBER', uses, 'gone') == 1 then return 0 end
+  call('SADD', uses, user)
+  return 1
+end
+
+-- Gives whether the file may be removed, which it may not if it has gained a user since they were counted.
+function operations.condemn_file()
+  local uses, counted = 'fq:uses:' .. take(), tonumber(take())
+  if call('SCARD', uses) ~= counted then return 0 end
+  call('DEL', uses)
+  call('SADD', uses, 'gone')
+  call('EXPIRE', uses, 600)
+  return 1
+end
