@@ -24,7 +24,7 @@ def test_with_no_key_only_this_machine_is_served(api, headers, status):
 
 @pytest.mark.parametrize("role", ["api", "serve"])
 def test_beyond_loopback_needs_a_key(site, role):
-    ended = site.command(role, "--host", "0.0.0.0", "--port", 0)
+    ended = site.start_valkey().command(role, "--host", "0.0.0.0", "--port", 0)
     assert (ended.returncode, "FRAMEQUEUE_KEY" in ended.stderr) == (1, True)
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from framequeue.cli.local import running
+from framequeue.client.local import running
 from tests.support.inputs import BLUE, GREEN, RED, picture, video, web_server
 from tests.support.servers import eventually, gone
 

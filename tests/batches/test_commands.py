@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from framequeue.cli.deadlines import parse_deadline
-from framequeue.cli.local import running
 from framequeue.cli.output import print_job
+from framequeue.client.local import running
 from framequeue.jobs.errors import SetupError
 from framequeue.jobs.job import Job
 from tests.support.batches import colours, counts, fill, lines, manifest

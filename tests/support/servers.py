@@ -12,8 +12,8 @@ import httpx
 import psutil
 import redis
 
-from framequeue.cli.local import running
 from framequeue.cli.valkey import Valkey
+from framequeue.client.local import running
 from framequeue.processes import Process, python_command
 from framequeue.settings import Settings
 

@@ -53,13 +53,12 @@ class Callers:
         return not (self._keys_required or self._by_name)
 
     def require_keys(self, host: str) -> None:
-        if not self._keys_required:
-            with suppress(RedisError):
-                if not self._keys.exist():
-                    advice = (
-                        "make one with `framequeue keys create NAME`, or set FRAMEQUEUE_KEY to a long random secret"
-                    )
-                    raise SetupError(f"listening on {host} needs a key: {advice}")
+        with suppress(RedisError):
+            self.refresh()
+        if self.keyless:
+            advice = "make one with `framequeue keys create NAME`, or set FRAMEQUEUE_KEY to a long random secret"
+            unread = "" if self._by_name is not None else " (Redis, which has the keys, does not answer)"
+            raise SetupError(f"listening on {host} needs a key{unread}: {advice}")
         self._keys_required = True
 
     def refresh(self) -> None:

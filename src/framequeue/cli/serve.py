@@ -17,6 +17,7 @@ from framequeue.cli import local
 from framequeue.cli.output import show_logs
 from framequeue.cli.supervisor import Supervisor
 from framequeue.cli.valkey import Valkey
+from framequeue.client.local import Notice, setup_digest, withdraw
 from framequeue.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ LOOPBACK = [ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1")]
 def serve(settings: Settings, host: str, port: int, models: list[str], *, on_demand: bool) -> None:
     show_logs()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both signals over.
-    setup = local.setup_digest(settings)
+    setup = setup_digest(settings)
     with ExitStack() as started:
         listener = started.enter_context(listen(host, port))
         started.enter_context(local.hold(settings.data, on_demand=on_demand))
@@ -54,14 +55,14 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
         with ThreadPoolExecutor(1) as thread:
             tending = thread.submit(_tend, server, service, valkey, supervisor, idle_limit)
             url = address(listener)
-            notice = local.Notice(url=url, pid=os.getpid(), on_demand=on_demand, setup=setup, owner_token=owner_token)
+            notice = Notice(url=url, pid=os.getpid(), on_demand=on_demand, setup=setup, owner_token=owner_token)
             local.publish(settings.data, notice)
             log.info("listening on %s, with jobs kept in %s", url, settings.data)
             try:
                 server.run([listener])
             finally:
                 server.should_exit = True
-                local.withdraw(settings.data)
+                withdraw(settings.data)
         tending.result()
     log.info("stopped")
 

@@ -50,9 +50,6 @@ class Keys:
             check_format(f"the key {key.name}", key.v)
         return {key.name: key for key in sorted(keys, key=lambda key: key.name)}
 
-    def exist(self) -> bool:
-        return bool(self._redis.exists(TABLE))
-
     def live(self, name: str) -> Key:
         """For work that goes on in a key's name."""
         key = Key(name=name) if name == OPERATOR else self.all().get(name)
