@@ -35,7 +35,7 @@ def run_api(settings: Settings, host: str, port: int, models: list[str]) -> None
     from framequeue.api.service import Service
 
     show_logs(settings.log_format)
-    listener = listen(host, port, settings)
+    listener = listen(host, port)
     server = Server(Service(settings, models))
     log.info("listening on %s", address(listener))
     server.run([listener])

@@ -52,7 +52,7 @@ class Supervisor:
         if self._dispatcher and self._dispatcher.exit_code is not None:
             log.warning("the dispatcher ended with code %d", self._dispatcher.stop())
             self._dispatcher = None
-        if overview.batches and not self._dispatcher and time.monotonic() > self._dispatcher_started + RESTART_SECONDS:
+        if not self._dispatcher and time.monotonic() > self._dispatcher_started + RESTART_SECONDS:
             self._dispatcher, self._dispatcher_started = start_role(self._settings, "dispatcher"), time.monotonic()
 
     def _ended(self, model: str, code: int) -> None:
