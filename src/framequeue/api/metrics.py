@@ -10,6 +10,7 @@ from prometheus_client.utils import floatToGoString
 
 from framequeue.jobs.workers import Hardware, QueueInfo, State, WorkerInfo
 from framequeue.store.fleet import Ended, Overview, RunningBatch
+from framequeue.store.webhooks import Backlog
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
 from framequeue.tasks.scaling import workers_wanted
@@ -42,6 +43,7 @@ class Metrics(Collector):
         yield from self._staff(overview, batches)
         yield from _workers(overview.workers)
         yield from _batches(batches)
+        yield from _webhooks(self._queue.webhooks.backlog())
 
     def _queues(self, queues: list[QueueInfo], ended: list[Ended]) -> Iterator[Metric]:
         # Every model has its series from the start, so that its first job shows as a change.
@@ -104,3 +106,10 @@ def _batches(batches: list[RunningBatch]) -> Iterator[Metric]:
     }
     for name, (about, value) in figures.items():
         yield _family("gauge", name, about, [({}, value)])
+
+
+def _webhooks(backlog: Backlog) -> Iterator[Metric]:
+    yield _family("gauge", "webhooks_waiting", "Deliveries that have yet to succeed", [({}, backlog.waiting)])
+    yield _family("gauge", "webhook_lag_seconds", "How overdue the most overdue is", [({}, backlog.lag_seconds)])
+    tries = (({"outcome": outcome}, count) for outcome, count in backlog.tries.items())
+    yield _family("counter", "webhook_tries", "Tries at a delivery", tries)

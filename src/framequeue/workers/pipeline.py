@@ -48,11 +48,16 @@ class Pipeline:
         self._checkpoints = Checkpoints(queue.records, TURN_TICKS * queue.tick_seconds)
         self._endings: list[tuple[Attempt, Ending, bytes]] = []
         self._used: list[Piece] = []
+        self._draining = threading.Lock()
         self._claiming = threading.Lock()
         self._closed = False
 
     def drain(self) -> None:
         """The Celery task: claims until the queue is empty. It does not wait for the last jobs to finish."""
+        with self._draining:
+            self._claim_all()
+
+    def _claim_all(self) -> None:
         ledger, hardware = self._ledger, hardware_of(self._entry.device)
         while True:
             try:
@@ -64,7 +69,7 @@ class Pipeline:
                     )
                     self._start(claimed.claims)
             except RedisError as error:
-                log.warning("cannot claim; a sweep will wake this worker again: %s", error)
+                log.warning("cannot claim yet: %s", error)
                 return
             self._queue.wake(claimed.wake_another)
             if not claimed.room_needed:

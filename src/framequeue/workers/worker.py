@@ -106,6 +106,7 @@ class Worker:
         self._start(drafts.send_forever)
         self._pipeline = pipeline = Pipeline(entry, self._queue, self._ledger, reader, model, drafts)
         self._start(lambda: self._consume(pipeline))
+        self._start(lambda: self._look(pipeline))
         self._announce()
         pipeline.run_batches()
 
@@ -130,6 +131,11 @@ class Worker:
             without_heartbeat=True,
         ).start()
         raise RuntimeError("Celery stopped consuming")
+
+    def _look(self, pipeline: Pipeline) -> None:
+        """Celery wakes a worker at once, but not while Redis is full, or while it waits to reconnect."""
+        while not self._stopped.wait(self._queue.tick_seconds):
+            pipeline.drain()
 
     def _keep(self) -> None:
         while True:
