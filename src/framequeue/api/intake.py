@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 
 from fastapi import Request
 
+from framequeue.api.threads import in_store_thread
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import new_id
 from framequeue.jobs.request import MAX_FRAMES
@@ -59,13 +60,13 @@ class IncomingFile:
         check_size(self.size, self._limit)
         self._buffer += data
         if len(self._buffer) >= self._part_bytes:
-            await asyncio.to_thread(self._flush, last=False)
+            await in_store_thread(self._flush, last=False)
 
     async def commit(self) -> None:
-        await asyncio.to_thread(self._flush, last=True)
+        await in_store_thread(self._flush, last=True)
 
     async def abort(self) -> None:
-        await asyncio.to_thread(self._writer.abort)
+        await in_store_thread(self._writer.abort)
 
     def _flush(self, *, last: bool) -> None:
         part, self._buffer = self._buffer, bytearray()
@@ -96,7 +97,7 @@ class Intake:
         try:
             for file in self._begun:
                 await file.abort()
-                await asyncio.to_thread(self._blobs.delete, file.key)
+                await in_store_thread(self._blobs.delete, file.key)
         except JobError as error:
             log.warning("the files of a refused request stay in the store: %s", error)
 
