@@ -17,7 +17,8 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 class S3Server:
-    def __init__(self, site, kind, bucket):
+    def __init__(self, site, kind, bucket, variables=None):
+        self._variables = variables or {}
         self.access_key, self.secret_key, self.port = f"{kind}-user", f"{kind}-password", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.bucket = bucket
@@ -55,7 +56,7 @@ class S3Server:
         variables = {"MINIO_ROOT_USER": self.access_key, "MINIO_ROOT_PASSWORD": self.secret_key}
         variables |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(self._site.folder)}
         command = [program, "server", self._folder, "--address", f"127.0.0.1:{self.port}"]
-        return self._site.spawn(command, env=os.environ | variables, **QUIET)
+        return self._site.spawn(command, env=os.environ | variables | self._variables, **QUIET)
 
     def _seaweedfs(self):
         credentials = [{"accessKey": self.access_key, "secretKey": self.secret_key}]

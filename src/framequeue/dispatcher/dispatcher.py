@@ -13,6 +13,7 @@ from framequeue.catalog import load_catalog
 from framequeue.dispatcher.keeper import Keeper
 from framequeue.dispatcher.retention import Retention
 from framequeue.dispatcher.sender import Sender
+from framequeue.pulse import Pulse
 from framequeue.settings import Settings
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
@@ -41,6 +42,7 @@ class Dispatcher:
             threading.Thread(target=chore, daemon=True).start()
         threads = [threading.Thread(target=Sender(self._settings, self._queue, self._stopping).run, daemon=True)]
         threads[0].start()
+        pulse = Pulse(self._settings, "batches")
         while not self._stopping.wait(POLL_SECONDS):
             try:
                 while lease := self._queue.batches.claim():
@@ -48,6 +50,7 @@ class Dispatcher:
                     threads = [thread for thread in threads if thread.is_alive()]
                     threads.append(threading.Thread(target=keeper.run, name=lease.id, daemon=True))
                     threads[-1].start()
+                pulse.beat()
             except RedisError as error:
                 log.warning("cannot reach Redis: %s", error)
                 self._stopping.wait(self._queue.tick_seconds)

@@ -14,6 +14,7 @@ from redis import RedisError
 from framequeue.dispatcher.posting import Poster, event_body
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.webhooks import Try
+from framequeue.pulse import Pulse
 from framequeue.settings import Settings
 from framequeue.store.records import key_of
 from framequeue.store.webhooks import Due, Tried
@@ -49,6 +50,7 @@ class Sender:
         self._settings = settings
         self._queue = queue
         self._stopping = stopping
+        self._pulse = Pulse(settings, "webhooks")
         self._windows: dict[bytes, Window] = {}
         self._sending: set[asyncio.Task[None]] = set()
         self._tried: list[Tried] = []
@@ -97,6 +99,7 @@ class Sender:
             self._tried += tried
             await asyncio.sleep(POLL_SECONDS)
             return
+        self._pulse.beat()
         for due in taken:
             self._windows.setdefault(due.receiver, Window()).open += 1
             self._sending.add(sending := asyncio.create_task(self._send(due)))

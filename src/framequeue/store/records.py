@@ -244,3 +244,13 @@ class Records:
                     yield None
                 elif message["type"] == "message":
                     yield message["data"].decode().split()
+
+
+def reach(settings: Settings) -> Records:
+    """For a command, which has no reason to wait for Redis."""
+    records = Records(settings)
+    try:
+        records.redis.ping()
+    except redis.RedisError as error:
+        raise SetupError(f"the Redis of FRAMEQUEUE_REDIS_URL does not answer: {error}") from error
+    return records
