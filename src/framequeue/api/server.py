@@ -13,7 +13,7 @@ from framequeue.jobs.errors import SetupError
 STOP_PATIENCE_SECONDS = 5
 
 
-def listen(host: str, port: int, _settings: object = None) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
