@@ -29,7 +29,7 @@ def open_backend(entry: Entry, settings: Settings, report: Callable[[str], None]
     if gpus:
         pin_gpu(*gpus)
     backend = _backend(entry, settings, report)
-    backend.second_device = f"cuda:{gpus.index(second)}" if second in gpus else second or backend.device
+    backend.second_device = f"cuda:{gpus.index(second)}" if second in gpus else second or ("cuda:0" if gpus else "cpu")
     return backend
 
 
