@@ -51,6 +51,7 @@ def test_a_users_entry_can_take_over_a_task(tmp_path):
         "siglip2-base": ["classify"],
         "siglip-base": ["embed"],
         "smolvlm2-500m": ["caption", "score"],
+        "seed-llama-8b": ["generate", "tokenize", "detokenize"],
     }
 
 

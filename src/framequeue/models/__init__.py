@@ -2,7 +2,7 @@
 
 from framequeue.backends.base import Backend
 from framequeue.jobs.errors import JobError
-from framequeue.models.interface import Frames, Model, Params, Request, Unfinished
+from framequeue.models.interface import Frames, ImageIds, Model, Params, Request, Unfinished
 from framequeue.models.samples import sample_pictures
 
-__all__ = ["Backend", "Frames", "JobError", "Model", "Params", "Request", "Unfinished", "sample_pictures"]
+__all__ = ["Backend", "Frames", "ImageIds", "JobError", "Model", "Params", "Request", "Unfinished", "sample_pictures"]

@@ -80,16 +80,24 @@ class Frames:
 
 
 @dataclass(frozen=True)
+class ImageIds:
+    """A picture as the ids that a model has given it."""
+
+    kind: ClassVar = "image_ids"
+    ids: list[int]
+
+
+@dataclass(frozen=True)
 class Request:
     """One job, or one segment of a job's video."""
 
     task: str
     params: Any  # An instance of the task's `Params` class.
-    inputs: list[Frames | str]
+    inputs: list[Frames | ImageIds | str]
 
     @property
     def media(self) -> list[Frames]:
-        """The inputs that are not text."""
+        """The inputs that have pixels."""
         return [given for given in self.inputs if isinstance(given, Frames)]
 
 

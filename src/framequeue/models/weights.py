@@ -15,7 +15,7 @@ from framequeue.jobs.errors import SetupError
 WANTED_FILES = ["*.json", "*.safetensors", "*.jinja"]
 
 
-def checkpoint_folder(entry: Entry, report: Callable[[str], None]) -> Path:
+def checkpoint_folder(entry: Entry, report: Callable[[str], None], files: list[str] = WANTED_FILES) -> Path:
     if not entry.source:
         raise SetupError(f"model {entry.name} needs a `source`: a hub name or a folder")
     if (folder := Path(entry.source)).is_absolute():
@@ -39,16 +39,23 @@ def checkpoint_folder(entry: Entry, report: Callable[[str], None]) -> Path:
 
     report(f"looking for {entry.source}")
     try:
-        return Path(
-            snapshot_download(entry.source, revision=entry.revision, allow_patterns=WANTED_FILES, tqdm_class=Progress)
-        )
+        return Path(snapshot_download(entry.source, revision=entry.revision, allow_patterns=files, tqdm_class=Progress))
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot download {entry.source}: {error}") from error
 
 
+def other_folder(entry: Entry, source: str, files: list[str], report: Callable[[str], None]) -> Path:
+    """Of a further checkpoint that an entry names: a folder, from its catalog file, or `HUB/NAME[@REVISION]`."""
+    if (folder := entry.home / Path(source).expanduser()).is_dir() or source.startswith((".", "/", "~")):
+        source, revision = str(folder.resolve()), ""
+    else:
+        source, _, revision = source.partition("@")
+    return checkpoint_folder(entry.model_copy(update={"source": source, "revision": revision or None}), report, files)
+
+
 def checkpoint_key(folder: Path) -> str:
     """Changes when any of the checkpoint's files does."""
-    files = sorted(file for pattern in (*WANTED_FILES, "*.pth") for file in folder.glob(pattern))
+    files = sorted(file for pattern in (*WANTED_FILES, "*.pth", "*.bin") for file in folder.glob(pattern))
     return repr([(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
 
 

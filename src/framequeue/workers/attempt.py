@@ -14,7 +14,7 @@ from framequeue.store.records import Claim
 from framequeue.store.results import take_pictures
 from framequeue.tasks.submission import Spec
 from framequeue.workers.lending import Loan
-from framequeue.workers.pieces import Segment, Shown, Work
+from framequeue.workers.pieces import Given, Segment, Shown, Work
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class Piece:
     """What the model takes at once: all of a job's inputs, or one segment of its video."""
 
     attempt: Attempt
-    inputs: list[Shown | str]
+    inputs: list[Given]
     memory: BinaryIO | None = None
     done: threading.Event | None = None  # For a decoder that must not run far ahead of the model.
     part: int = 0  # 0 for the whole job; its segments count from 1.

@@ -14,7 +14,7 @@ from PIL import Image
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, SetupError
-from framequeue.models import Frames, Request, Unfinished
+from framequeue.models import Frames, ImageIds, Request, Unfinished
 from framequeue.settings import Settings
 from framequeue.store.results import inline_picture
 from framequeue.workers.child import Report, answer_calls
@@ -30,7 +30,7 @@ def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
     if any(isinstance(given, Shown) for given in work.inputs):
         with next(memories) as memory:
             unread = np.frombuffer(mmap.mmap(memory.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    inputs: list[Frames | str] = []
+    inputs: list[Frames | ImageIds | str] = []
     for given in work.inputs:
         if isinstance(given, Shown):
             shape = (given.frames, given.size[1], given.size[0], 3)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import Kind, MediaInfo
-from framequeue.models.interface import InputKind, Params, Resample, Unfinished
+from framequeue.models.interface import ImageIds, InputKind, Params, Resample, Unfinished
 
 
 class Loaded(NamedTuple):
@@ -50,6 +50,9 @@ class Shown(NamedTuple):
     span: tuple[float, float] | None = None
 
 
+Given = Shown | ImageIds | str
+
+
 class Decoded(NamedTuple):
     info: MediaInfo
     shown: Shown
@@ -61,7 +64,7 @@ class Work(NamedTuple):
 
     task: str
     params: Params
-    inputs: list[Shown | str]
+    inputs: list[Given]
 
 
 Answer = bytes | Unfinished | JobError

@@ -9,17 +9,17 @@ from typing import Any, BinaryIO
 
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import MediaInfo
-from framequeue.jobs.request import MAX_FRAMES
-from framequeue.models.interface import evenly
+from framequeue.jobs.request import MAX_FRAMES, Input
+from framequeue.models.interface import ImageIds, evenly
 from framequeue.store.ranges import RangedFile
 from framequeue.store.sources import Sources
 from framequeue.workers.attempt import Attempt, Piece
 from framequeue.workers.child import Child, shared_memory
 from framequeue.workers.decoders import Decoders
 from framequeue.workers.lending import Loan
-from framequeue.workers.pieces import Decoded, Loaded, Order, Shown
+from framequeue.workers.pieces import Decoded, Given, Loaded, Order, Shown
 
-TEXT = MediaInfo(kind="text")
+TEXT, IDS = MediaInfo(kind="text"), MediaInfo(kind="image")
 MAX_SEGMENTS_BYTES = 256 * 2**20
 
 
@@ -39,13 +39,18 @@ def _check_result_size(attempt: Attempt) -> None:
         raise JobError("too_large", f"{found}; use longer segments or fewer labels, or split the job by start and end")
 
 
+def _literal(given: Input) -> tuple[MediaInfo, Given]:
+    """An input that is in the job's record."""
+    return (IDS, ImageIds(given.image_ids)) if given.image_ids else (TEXT, given.text or "")
+
+
 def text_piece(attempt: Attempt) -> Piece | None:
     """The piece of a job that has nothing to fetch or decode."""
-    texts: list[Shown | str] = [given.text for given in attempt.spec.inputs if given.text is not None]
-    if len(texts) < len(attempt.spec.inputs):
+    if any(given.urls for given in attempt.spec.inputs):
         return None
-    attempt.media = [TEXT] * len(texts)
-    return Piece(attempt, texts)
+    inputs = [_literal(given) for given in attempt.spec.inputs]
+    attempt.media = [info for info, _ in inputs]
+    return Piece(attempt, [given for _, given in inputs])
 
 
 class Reader:
@@ -92,9 +97,8 @@ class Reader:
         decoder = None
         for index, given in enumerate(attempt.spec.inputs):
             with _naming(f"input {index}", len(attempt.spec.inputs) > 1):
-                if given.text is not None:
-                    shown: Shown | str = given.text
-                    info = TEXT
+                if not given.urls:
+                    info, shown = _literal(given)
                 elif given.url is not None:
                     (info, shown, _), decoder = self._read_file(piece, given.url, self._order(piece), held)
                 else:

@@ -133,7 +133,7 @@ class Engine:
             company = [*self._answers, *joining, job]
             rows = sum(x.rows for x in company)
             tokens = rows * max(len(x.prompt.ids) + x.room for x in company)
-            crowded = rows > self._most_rows or tokens > self._cache_tokens
+            crowded = rows > min(self._most_rows, self._decoder.most_rows) or tokens > self._cache_tokens
             if pictures >= self._backend.busy_rows or (crowded and len(company) > 1):
                 break
             joining.append(job)
