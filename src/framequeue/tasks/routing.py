@@ -30,6 +30,9 @@ class Router:
     def entry(self, name: str) -> Entry:
         return find_entry(self._catalog, name)
 
+    def can(self, model: str, task: str) -> bool:
+        return task in self._tasks[model]
+
     def models(self) -> list[ModelInfo]:
         return [
             ModelInfo(
@@ -45,7 +48,7 @@ class Router:
         if task not in self._defaults:
             raise JobError("unknown_task", f"there is no task {task!r}; there are {', '.join(self._defaults)}")
         model = self.entry(request.model or self._defaults[task]).name
-        if task not in self._tasks[model]:
+        if not self.can(model, task):
             raise JobError("unknown_task", f"{model} cannot {task}; it can {', '.join(self._tasks[model])}")
         if in_batch and self._tasks[model][task].gives_pictures:
             raise JobError("unknown_task", f"a batch has no place for the pictures of {task}; submit jobs instead")

@@ -6,7 +6,7 @@ import msgpack
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
-from framequeue.api.compat import captions, embeddings
+from framequeue.api.compat import captions, embeddings, pictures
 from framequeue.api.compat.answering import Asked
 from framequeue.api.problems import speaks_msgpack
 
@@ -32,8 +32,20 @@ async def ask(asking: Asked) -> Response:
 @router.post("/{model}/generate", response_class=Response)
 @router.post("/{model}//generate", include_in_schema=False)
 async def generate(asking: Asked) -> Response:
-    """JSON `{"images": [base64 frames], "parameters": {...}}` gives `{"generated_text"}`."""
+    """For a captioning model, JSON `{"images": [base64 frames], "parameters": {...}}` gives `{"generated_text"}`.
+
+    For one that can `generate`, it is as the GET.
+    """
+    if asking.service.router.can(asking.entry.name, "generate"):
+        return await converse(asking)
     return JSONResponse(await captions.describe_video(asking))
+
+
+@router.get("/{model}/generate", response_class=Response)
+@router.get("/{model}//generate", include_in_schema=False)
+async def converse(asking: Asked) -> Response:
+    """JSON `{"text", "images": [base64 or 32 ids], ...}` gives `{"text", "images", "images_ids", "error_msg"}`."""
+    return JSONResponse(await pictures.converse(asking))
 
 
 # Clients append "config" or "/config" to a base with or without its last slash, and follow no redirect.

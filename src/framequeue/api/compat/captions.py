@@ -1,19 +1,17 @@
 """The JSON protocols of a BLIP-2 server and of a video description server. Any captioning model can serve them."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from framequeue.api.bodies import read_json
-from framequeue.api.compat.answering import MAX_BODY_BYTES, Asking
+from framequeue.api.compat.answering import Asking
+from framequeue.api.compat.messages import picture_address, read_message, run_job
 from framequeue.jobs.errors import JobError, explain
 from framequeue.jobs.request import Input
 from framequeue.models.interface import evenly
 
 VIDEO_PROMPT = "Please describe this video in detail."
 VIDEO_FRAMES = 10
-
-Message = TypeVar("Message", bound=BaseModel)
 
 
 class GenerateText(BaseModel):
@@ -53,32 +51,15 @@ class VideoMessage(BaseModel):
     parameters: dict[str, Any] | None = None
 
 
-async def _read(asking: Asking, kind: type[Message]) -> Message:
-    try:
-        return kind.model_validate(await read_json(asking.request, MAX_BODY_BYTES))
-    except ValidationError as error:
-        raise JobError("invalid_request", explain(error)) from error
-
-
-def _address(picture: str) -> str:
-    return picture if picture.startswith("data:") else f"data:;base64,{picture}"
-
-
-async def _run(asking: Asking, task: str, given: Input, params: dict[str, Any]) -> Any:
-    async with asking.service.intake() as intake:
-        id = await asking.submit(intake, task, [given], params)
-    return await asking.result(id)
-
-
 async def answer_about_picture(asking: Asking) -> dict[str, Any]:
-    asked = (await _read(asking, PictureMessage)).inputs
-    picture = Input(url=_address(asked.image))
+    asked = (await read_message(asking, PictureMessage)).inputs
+    picture = Input(url=picture_address(asked.image))
     if isinstance(asked, GenerateText):
         params = asked.model_dump(include={"max_new_tokens"}, exclude_none=True)
         params.update(prompt=asked.input_text, stop=asked.stop or [])
-        return {"output_text": (await _run(asking, "caption", picture, params))["text"]}
+        return {"output_text": (await run_job(asking, "caption", [picture], params))["text"]}
     params = {"prompt": asked.prompt, "continuations": [asked.continuation]}
-    (score,) = (await _run(asking, "score", picture, params))["scores"]
+    (score,) = (await run_job(asking, "score", [picture], params))["scores"]
     return {
         "prompt": asked.prompt,
         "continuation": asked.continuation,
@@ -88,12 +69,12 @@ async def answer_about_picture(asking: Asking) -> dict[str, Any]:
 
 
 async def describe_video(asking: Asking) -> dict[str, Any]:
-    message = await _read(asking, VideoMessage)
+    message = await read_message(asking, VideoMessage)
     given = {name: value for name, value in (message.parameters or {}).items() if value is not None}
     try:
         params = VideoParameters.model_validate(given).model_dump()
     except ValidationError as error:
         raise JobError("invalid_request", explain(error, "parameters")) from error
     frames = evenly(message.images, min(VIDEO_FRAMES, len(message.images)))
-    result = await _run(asking, "caption", Input(frames=[_address(frame) for frame in frames]), params)
+    result = await run_job(asking, "caption", [Input(frames=[picture_address(frame) for frame in frames])], params)
     return {"generated_text": result["text"]}
