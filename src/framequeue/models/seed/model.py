@@ -77,7 +77,9 @@ class SeedLlama(Captioner):
         self.size = (options.sizes.image_size,) * 2
         backend.report("reading the picture tokenizer")
         vit = self.entry.home / Path(options.vit).expanduser() if options.vit else folder / VIT
-        self._encoder, embedder = quantizer.load_quantizer(quantizer.read_weights(folder / QUANTIZER, vit), options.sizes)
+        self._encoder, embedder = quantizer.load_quantizer(
+            quantizer.read_weights(folder / QUANTIZER, vit), options.sizes
+        )
         self._encoder_placement = Placement([self._encoder], device, options.offload)
 
         unclip = other_folder(self.entry, options.unclip, painter.FILES, backend.report)
@@ -85,7 +87,9 @@ class SeedLlama(Captioner):
         halved = device != "cpu" and self.entry.precision != "exact"
         pipeline = painter.load_pipeline(unclip, torch.float16 if halved else torch.float32)
         if (width := pipeline.image_normalizer.mean.shape[1]) != (ours := options.sizes.image_embed_width):
-            raise SetupError(f"{options.unclip} draws vectors of {width} numbers, and the picture tokenizer's have {ours}")
+            raise SetupError(
+                f"{options.unclip} draws vectors of {width} numbers, and the picture tokenizer's have {ours}"
+            )
         self._painter = painter.Painter(embedder, pipeline, device, options.offload, options.steps, self._alive)
         backend.precisions |= {"picture tokenizer": "torch-fp32", "unCLIP": "torch-fp16" if halved else "torch-fp32"}
 

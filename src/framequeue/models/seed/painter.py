@@ -7,7 +7,6 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from diffusers.pipelines.stable_diffusion import StableUnCLIPImageNormalizer
 from PIL import Image
 
 from framequeue.models.loading import load_pretrained
@@ -17,7 +16,7 @@ GUIDANCE = 10
 PARTS = {
     "unet": diffusers.UNet2DConditionModel,
     "vae": diffusers.AutoencoderKL,
-    "image_normalizer": StableUnCLIPImageNormalizer,
+    "image_normalizer": diffusers.StableUnCLIPImageNormalizer,
     "text_encoder": transformers.CLIPTextModel,
 }
 # Not the image encoder, nor the repository's other copies of the weights.
@@ -38,7 +37,13 @@ def load_pipeline(folder: Path, dtype: torch.dtype) -> Any:
 
 class Painter:
     def __init__(
-        self, embedder: torch.nn.Module, pipeline: Any, device: str, offload: bool, steps: int, alive: Callable[[], None]
+        self,
+        embedder: torch.nn.Module,
+        pipeline: Any,
+        device: str,
+        offload: bool,
+        steps: int,
+        alive: Callable[[], None],
     ) -> None:
         self._embedder = embedder
         self._pipeline = pipeline

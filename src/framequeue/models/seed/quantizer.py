@@ -141,7 +141,9 @@ def _filled(kind: type[nn.Module], sizes: Sizes, weights: Weights) -> nn.Module:
         raise SetupError(f"the picture tokenizer's checkpoint lacks {len(missing)} weights, such as {missing[0]}")
     for name, place in places.items():
         if (shape := weights[name].shape) != place.shape:
-            raise SetupError(f"the picture tokenizer's {name} is {list(shape)}; `options.sizes` has {list(place.shape)}")
+            raise SetupError(
+                f"the picture tokenizer's {name} is {list(shape)}; `options.sizes` has {list(place.shape)}"
+            )
     module.load_state_dict({name: weights[name].float() for name in places}, assign=True)
     return module.eval().requires_grad_(False)
 
