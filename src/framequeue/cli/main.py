@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from framequeue.cli import keys, webhooks
 from framequeue.cli.compile import compile_models
 from framequeue.cli.options import (
     Allow,
@@ -289,6 +290,8 @@ def models(url: Url = None, key: Key = None, data: Data = None, as_json: Json = 
 
 
 app.command("compile")(compile_models)
+app.add_typer(keys.app, name="keys")
+app.add_typer(webhooks.app, name="webhooks")
 
 
 @app.command()
