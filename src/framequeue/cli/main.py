@@ -9,6 +9,8 @@ from typer import Argument, Option
 
 from framequeue.cli import keys, webhooks
 from framequeue.cli.compile import compile_models
+from framequeue.cli.dashboard import dashboard
+from framequeue.cli.deploy import health, init
 from framequeue.cli.options import (
     Allow,
     Data,
@@ -289,6 +291,9 @@ def models(url: Url = None, key: Key = None, data: Data = None, as_json: Json = 
         print_models(Router(load_catalog(settings.catalog)).models(), as_json=as_json)
 
 
+app.command()(dashboard)
+app.command()(init)
+app.command()(health)
 app.command("compile")(compile_models)
 app.add_typer(keys.app, name="keys")
 app.add_typer(webhooks.app, name="webhooks")
