@@ -1,0 +1,81 @@
+"""Makes the thumbnails that the API orders. A child process does, since a decoder can crash or hang."""
+
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from io import BytesIO
+
+from redis import RedisError
+
+from framequeue.jobs.errors import JobError
+from framequeue.processes import Process, python_command
+from framequeue.settings import Settings
+from framequeue.store.previews import Orders
+from framequeue.store.records import failure
+from framequeue.store.sources import Sources, open_blobs
+
+POLL_SECONDS = 0.2
+IDLE_SECONDS = 60
+LONGEST_SECONDS = 20
+NICENESS = 10  # Jobs come first.
+
+
+def tend_previews(settings: Settings, stopping: threading.Event) -> None:
+    """Keeps a child for as long as orders come, so that nobody pays for a dashboard that is not open."""
+    orders = Orders(settings)
+    while not stopping.wait(POLL_SECONDS):
+        with suppress(RedisError):
+            if orders.waiting():
+                with tempfile.TemporaryFile() as given:  # Not in its arguments, where anyone could read the secrets.
+                    pickle.dump(settings, given)
+                    given.seek(0)
+                    child = Process(python_command(__name__, str(given.fileno())), pass_fds=[given.fileno()])
+                while child.exit_code is None and not stopping.wait(POLL_SECONDS):
+                    pass
+                child.stop()
+
+
+def preview(
+    sources: Sources, url: str, size: tuple[int, int], start: float, end: float | None, *, keyframes: bool
+) -> bytes:
+    """A JPEG within `size`. Of a video, it is the middle of that part."""
+    from framequeue.media import Video, open_media
+
+    with sources.open(url) as file, open_media(file) as media:
+        if isinstance(media, Video):
+            (picture,) = media.read(media.pick(1, start, end, keyframes=keyframes), size)
+        else:
+            picture = media.read(size)
+    picture.thumbnail(size)
+    picture.save(jpeg := BytesIO(), "JPEG", quality=80)
+    return jpeg.getvalue()
+
+
+def _main() -> None:
+    os.nice(NICENESS)
+    with os.fdopen(int(sys.argv[1]), "rb") as given:
+        settings = pickle.load(given)
+    orders, sources = Orders(settings), Sources(settings, open_blobs(settings))
+    last_order = time.monotonic()
+    while time.monotonic() - last_order < IDLE_SECONDS:
+        if order := orders.take():
+            signal.alarm(LONGEST_SECONDS)  # With no handler it ends the process, even inside a C call.
+            try:
+                # A search must show the frame that matched; any frame will do for a whole video.
+                size, whole = (order.size, order.size), order.end is None
+                answer = preview(sources, order.url, size, order.start, order.end, keyframes=whole)
+            except JobError as error:
+                answer = failure(error)
+            signal.alarm(0)
+            orders.answer(order, answer)
+            last_order = time.monotonic()
+
+
+if __name__ == "__main__":
+    with suppress(RedisError):
+        _main()
