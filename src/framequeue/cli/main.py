@@ -11,6 +11,7 @@ from framequeue.cli import keys, webhooks
 from framequeue.cli.compile import compile_models
 from framequeue.cli.dashboard import dashboard
 from framequeue.cli.deploy import health, init
+from framequeue.cli.doctor import doctor
 from framequeue.cli.options import (
     Allow,
     Data,
@@ -40,6 +41,19 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"framequeue {version('framequeue')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(version: Annotated[bool, Option("--version", callback=_print_version, help="Print it.")] = False) -> None:
+    pass
+
+
 @app.command()
 def serve(
     port: Port = 8000,
@@ -63,7 +77,7 @@ def api(
     model: Annotated[list[str] | None, Option(help="/readyz waits for a worker of this model.")] = None,
     allow: Allow = None,
 ) -> None:
-    """Run the HTTP API alone, on FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
+    """Run the HTTP API alone. It needs FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
     from framequeue.cli.roles import run_api
 
     run_api(read_settings(data=data, allow=allow), host, port, model or [])
@@ -76,7 +90,7 @@ def worker(
     data: Data = None,
     allow: Allow = None,
 ) -> None:
-    """Run one model's worker, on FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
+    """Run one model's worker. It needs FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
     from framequeue.cli.roles import run_worker
 
     run_worker(read_settings(data=data, allow=allow), model, device)
@@ -84,7 +98,7 @@ def worker(
 
 @app.command()
 def dispatcher(data: Data = None, allow: Allow = None) -> None:
-    """Run batches, on FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
+    """Run batches, webhooks and clean-up. It needs FRAMEQUEUE_REDIS_URL and FRAMEQUEUE_STORAGE_URL."""
     from framequeue.cli.roles import run_dispatcher
 
     run_dispatcher(read_settings(data=data, allow=allow))
@@ -252,7 +266,7 @@ def resume(
 def retry(
     id: str, wait: Wait = True, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False
 ) -> None:
-    """Run a batch that has ended again, for its failures and whatever else has no rows."""
+    """Run an ended batch again. It does its failures, and whatever else has no rows."""
     _steer(open_client(url, key, data), id, "retry", wait=wait, as_json=as_json)
 
 
@@ -267,7 +281,7 @@ def search(
     data: Data = None,
     as_json: Json = False,
 ) -> None:
-    """Find the best matches in a batch's embeddings, with the moment in each video."""
+    """Search a batch's embeddings. A video comes with its best moment."""
     from framequeue.cli.batch import print_matches
 
     if (text is None) == (image is None):
@@ -292,6 +306,7 @@ def models(url: Url = None, key: Key = None, data: Data = None, as_json: Json = 
 
 
 app.command()(dashboard)
+app.command()(doctor)
 app.command()(init)
 app.command()(health)
 app.command("compile")(compile_models)

@@ -18,7 +18,7 @@ import httpx
 from pydantic_core import from_json, to_json
 
 from framequeue.client import inputs, local
-from framequeue.client.connection import Connection, Location
+from framequeue.client.connection import Connection, Location, given_location
 from framequeue.client.inputs import File, PathName, Source
 from framequeue.client.progress import progress_bar
 from framequeue.client.results import Item, Succeeded, follow_text
@@ -86,7 +86,7 @@ class Client:
     def __init__(self, url: str | None = None, key: str | None = None, *, data: PathName | None = None) -> None:
         settings = Settings(**_given({"url": url, "key": key, "data": data}))
         if given := settings.url:
-            self._service = Connection(lambda: Location(given if "://" in given else f"http://{given}"), settings.key)
+            self._service = Connection(lambda: given_location(given), settings.key)
         else:
             local.dismiss_outdated(settings)
             self._service = Connection(lambda: local.find_or_start(settings), settings.key)
@@ -302,4 +302,7 @@ class Client:
 
     def verify_webhook(self, body: bytes | str, headers: Mapping[str, str]) -> WebhookEvent:
         """The event in a delivery's raw body. Raises `JobError` unless this service has just signed it."""
-        return verify_webhook(body, headers, self.webhook_secret)
+        event = verify_webhook(body, headers, self.webhook_secret)
+        if event.type == "job.succeeded" and isinstance(event.data, Job) and event.data.result is None:
+            event.data = self.job(event.data)  # A large result does not come with the event.
+        return event

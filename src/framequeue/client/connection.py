@@ -23,11 +23,17 @@ class Location(NamedTuple):
     owner_token: str = ""  # Of a local `serve`, for the owner of its data folder.
 
 
+def given_location(url: str) -> Location:
+    url = url.strip()
+    return Location(url if "://" in url else f"http://{url}")
+
+
 class Connection:
-    def __init__(self, locate: Callable[[], Location], key: SecretStr | None) -> None:
+    def __init__(self, locate: Callable[[], Location], key: SecretStr | None, *, patient: bool = True) -> None:
         """`locate` is asked again after a lost connection."""
         self._locate = locate
         self.location = locate()
+        self._patient = patient
         self._reached = False
         secret = key.get_secret_value().strip() if key else ""
         if not secret.isprintable():
@@ -72,7 +78,7 @@ class Connection:
             else:
                 away_since = away_since or time.monotonic()
                 deadline = away_since + OUTAGE_PATIENCE_SECONDS
-            if not self._reached or time.monotonic() + pause > deadline:
+            if not (self._reached and self._patient) or time.monotonic() + pause > deadline:
                 raise fault
             if status or not self._moved():
                 time.sleep(pause * random.uniform(1, 1.25))  # Clients that were refused together come back apart.
@@ -105,5 +111,7 @@ def _refusal(response: httpx.Response) -> Exception:
         host = response.url.netloc.decode()
         return SetupError(f"{host} answered {response.status_code}, and not as framequeue does; check the address")
     problem = response.json()
-    way_out = "; the client takes it from --key or FRAMEQUEUE_KEY" * (response.status_code == 401)
-    return JobError(problem["code"], problem["detail"] + way_out)
+    detail = problem["detail"]
+    if response.status_code == 401:  # The service's own advice is for those who write the header themselves.
+        detail = detail.partition("; ")[0] + "; give a valid one with --key or FRAMEQUEUE_KEY"
+    return JobError(problem["code"], detail)
