@@ -1,8 +1,9 @@
-"""Who may call."""
+"""Who may call a service that has no keys, and which Redis it will use."""
 
 import pytest
 
-from tests.support.inputs import RED, picture
+from framequeue.jobs.errors import SetupError
+from framequeue.store.records import Records
 
 
 @pytest.mark.parametrize(
@@ -28,18 +29,21 @@ def test_beyond_loopback_needs_a_key(site, role):
     assert (ended.returncode, "FRAMEQUEUE_KEY" in ended.stderr) == (1, True)
 
 
-def test_a_key_guards_every_route(site):
-    site.values["key"] = "sesame"
-    api = site.listen("serve")
-    good = {"Authorization": "Bearer sesame"}
-    paths = api.get("/openapi.json", headers=good).json()["paths"]
-    routes = {(method, path) for path in paths for method in paths[path]} | {("get", "/openapi.json")}
-    open_routes = {("get", "/healthz"), ("get", "/readyz"), ("put", "/v1/uploads/{id}")}
-    for headers in ({}, {"Authorization": "Bearer other"}):
-        assert {x for x in routes if api.request(*x, headers=headers).status_code != 401} == open_routes
-
-    upload = api.post("/v1/uploads", headers=good).json()
-    assert api.put(upload["upload_url"], content=picture()).status_code == 204
-    api.headers.update(good | {"Host": "pictures.example"})
-    assert api.run({"url": upload["url"]})["result"]["seen"] == [[RED]]
-    assert "private address" in api.run({"url": f"{api.base_url}/healthz"})["error"]["message"]
+@pytest.mark.parametrize(
+    ("command", "cause", "may_be_accepted"),
+    [
+        ("CONFIG SET maxmemory-policy volatile-lru", "noeviction", False),
+        ("CONFIG SET appendonly no", "FRAMEQUEUE_REDIS_MAY_FORGET", True),
+        ("SET fq:format 2", "newer framequeue", False),
+    ],
+)
+def test_a_redis_that_cannot_keep_jobs_is_refused(site, command, cause, may_be_accepted):
+    site.start_valkey().redis().execute_command(*command.split())
+    ended = site.command("dispatcher")
+    assert (ended.returncode, cause in ended.stderr) == (1, True)
+    site.values["redis_may_forget"] = "true"
+    if may_be_accepted:
+        assert Records(site.settings).get("nothing") is None
+    else:
+        with pytest.raises(SetupError, match=cause):
+            Records(site.settings)

@@ -1,0 +1,188 @@
+"""What goes, when, and what must stay."""
+
+import os
+import random
+import threading
+import time
+
+import orjson
+import pytest
+
+from framequeue.dispatcher.retention import Retention
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.job import new_id
+from framequeue.store import archive
+from framequeue.store.records import NewJob, Outcome
+from framequeue.tasks.queue import Queue
+from tests.support.batches import Batches, fill
+from tests.support.inputs import RED, picture
+from tests.support.receivers import Receiver
+from tests.support.servers import eventually
+
+OUTCOME = b'{"result":{"n":"%s"},"media":[]}'
+
+
+def files(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+
+def upload(api):
+    made = api.post("/v1/uploads").json()
+    api.put(made["upload_url"], content=picture()).raise_for_status()
+    return made["url"]
+
+
+def end(queue, ids, key="operator"):
+    queue.records.submit([NewJob(id, "echo", "m", "live", 1, 0, b"{}", b"{}", b"[]", "", "", key) for id in ids])
+    claims = queue.records.claim("m", len(ids), 2).claims
+    queue.records.commit([Outcome(x, "succeeded", OUTCOME % x.id.encode()) for x in claims])
+
+
+def archive_all(queue):
+    while queue.jobs.archive.make_room(1):
+        pass
+
+
+def listed(queue, key, limit, status=""):
+    ids, after = [], ""
+    while True:
+        page, after = queue.jobs.page(key, after, limit, status, "", "")
+        ids += page
+        if not after:
+            return ids
+
+
+def test_everything_goes_but_what_is_still_needed(site, tmp_path):
+    site.values.update(retention_seconds=3, result_bytes=1, allow=tmp_path, allow_networks="127.0.0.1/32")
+    api, store = site.start_valkey().listen("api"), site.settings.data / "blobs"
+    site.worker(api)
+    fill(tmp_path / "in", 2)
+    with Receiver(lambda post: 500) as receiver:
+        needed, used, _abandoned = (upload(api) for _ in range(3))
+        queued = api.submit({"url": needed}, picture(), model="unstaffed")
+        hooked = api.run(picture(), webhook=receiver.url)
+        finished = api.run({"url": used}, picture(), params={"padding": 100_000})
+        batch = Batches(api).start(tmp_path / "in", tmp_path / "out", task="echo")
+        users = {"uploads/holiday.jpg", "uploads/9e107d9d372bb6826bd81d3542a419d6", "results/part-1.parquet"}
+        partial = f"inputs/.{new_id()}.0.0badf00d.partial"
+        for name in (*users, partial, f"inputs/{new_id()}.0", f"results/{finished['id']}.{'0' * 16}.json"):
+            (store / name).write_bytes(b"x")
+        os.utime(store / partial, (0, 0))
+        site.start("dispatcher")
+
+        kept = users | {f"uploads/{needed[9:]}", f"inputs/{queued['id']}.0", f"inputs/{hooked['id']}.0"}
+        eventually(lambda: {name for name in files(store) if not name.startswith("archive/")} == kept)
+        eventually(lambda: api.get(f"/v1/batches/{batch['id']}").status_code == 404)
+        assert (api.get(f"/v1/jobs/{finished['id']}").status_code, api.job(hooked)) == (404, hooked)
+        receiver.answer = lambda post: 204
+        api.post("/v1/webhooks/deliveries/replay?since=2000-01-01T00:00Z")
+        assert receiver.about(hooked).event["data"] == hooked
+    site.worker(api, "unstaffed")
+    eventually(lambda: files(store) == users)
+    assert (tmp_path / "out" / "manifest.json").exists()
+    assert site.redis().hget("fq:outcomes", "unstaffed succeeded ") == "1"
+    left = [
+        name for name in site.redis().keys("fq:*") if any(x["id"] in name for x in (queued, hooked, finished, batch))
+    ]
+    assert (left, site.redis().get("fq:ended:bytes"), site.redis().zcard("fq:packs")) == ([], "0", 0)
+
+
+def test_archived_jobs_read_the_same(site):
+    api = site.start_valkey().listen("api")
+    site.worker(api)
+    sent = {"json": {"task": "echo", "inputs": [{"text": "é"}]}, "headers": {"Idempotency-Key": "k"}}
+    jobs = [
+        api.finished(api.post("/v1/jobs", **sent).json()),
+        api.run(picture(), params={"padding": 100_000}),
+        api.run(b"bad"),
+    ]
+    page = api.get("/v1/jobs").json()
+    archive_all(Queue(site.settings))
+    assert site.redis().keys("fq:job:*") == []
+    assert ([api.job(job) for job in jobs], api.get("/v1/jobs").json()) == (jobs, page)
+    assert (jobs[1]["result"]["seen"], api.post("/v1/jobs", **sent).json()) == ([[RED]], jobs[0])
+    assert api.post(f"/v1/jobs/{jobs[2]['id']}/cancel").json() == jobs[2]
+
+    assert api.delete(f"/v1/jobs/{jobs[0]['id']}").status_code == 204
+    assert [api.job(job) for job in jobs[1:]] == jobs[1:]
+    assert [api.delete(f"/v1/jobs/{job['id']}").status_code for job in jobs] == [404, 204, 204]
+    assert files(site.settings.data / "blobs") == set()
+    assert api.post("/v1/jobs", **sent).json()["id"] != jobs[0]["id"]
+
+
+def test_pages_hold_each_job_once_wherever_it_is(site, monkeypatch):
+    monkeypatch.setattr(archive, "PACK_JOBS", 7)
+    queue, chance = Queue(site.start_valkey().settings), random.Random(5)
+    ids = [f"{(2**50 + number * 400_000):014x}{number:018x}" for number in range(400)]
+    # Most end in their turn, and some much later.
+    order = sorted(ids, key=lambda id: ids.index(id) + (chance.randrange(300) if chance.random() < 0.2 else 0))
+    for number, id in enumerate(order):
+        end(queue, [id], "ann" if int(id, 16) % 4 == 0 else "operator")
+        if number == 330:
+            archive_all(queue)
+    for limit in (1, 13, 1000):
+        assert listed(queue, "operator", limit) == [id for id in reversed(ids) if int(id, 16) % 4]
+    assert (listed(queue, "ann", 9, "succeeded"), listed(queue, "ann", 9, "failed")) == (ids[::4][::-1], [])
+    assert all(queue.jobs.get("ann", id)["outcome"] == OUTCOME % id.encode() for id in ids[::4])
+    assert not any(queue.jobs.get("operator", id) for id in ids[::4])
+
+
+@pytest.mark.parametrize("kind", ["minio", "seaweedfs"])
+def test_old_files_in_s3(site, servers, kind):
+    server = servers[kind]
+    site.values.update(storage_url=f"s3://pictures/{new_id()}", s3_endpoint_url=server.url, s3_region="us-east-1")
+    site.values.update(s3_access_key=server.access_key, s3_secret_key=server.secret_key, retention_seconds=0.5)
+    queue, stop = Queue(site.start_valkey().settings), threading.Event()
+    end(queue, [id := new_id()])
+    archive_all(queue)
+    for name in ("uploads/holiday.jpg", f"uploads/{new_id()}", f"inputs/{new_id()}.0"):
+        queue.blobs.put(name, b"x")
+    threading.Thread(target=Retention(site.settings, queue, stop).tend_files, daemon=True).start()
+    try:
+        eventually(lambda: len(server.keys(site.values["storage_url"][14:])) == 2)
+    finally:
+        stop.set()
+    assert queue.blobs.exists("uploads/holiday.jpg")
+    assert Queue(site.settings).jobs.get("operator", id)["status"] == b"succeeded"
+
+
+def test_jobs_from_before_there_was_retention(site):
+    """As 0.2.0 wrote them: with no key, and in no index of ended jobs."""
+    site.values.update(retention_seconds=4)
+    api, redis = site.start_valkey().listen("api"), site.redis()
+    url, done, waiting = upload(api), new_id(), new_id()
+    common = {
+        "v": 1,
+        "task": "echo",
+        "model": "echo",
+        "priority": "live",
+        "cost": 1,
+        "metadata": '{"a":1}',
+        "blobs": "[]",
+    }
+    common |= {"created": 10**15, "attempts": 0, "spec": orjson.dumps({"inputs": [{"url": url}], "params": {}})}
+    redis.hset(
+        f"fq:job:{done}", mapping=common | {"status": "succeeded", "finished": 10**15 + 1, "outcome": OUTCOME % b"1"}
+    )
+    redis.hset(f"fq:job:{waiting}", mapping=common | {"status": "queued"})
+    redis.zadd("fq:jobs", {done: 0, waiting: 0})
+    redis.zadd("fq:pending:echo:live", {waiting: 10**15})
+    redis.sadd("fq:models", "echo")
+    (stray := site.settings.data / "blobs" / "uploads" / new_id()).touch()
+    assert (api.job({"id": done})["result"], len(api.get("/v1/jobs").json()["jobs"])) == ({"n": "1"}, 2)
+
+    began = time.time()
+    site.start("dispatcher")
+    assert eventually(lambda: redis.zscore("fq:ended", done)) > began * 1e6
+    eventually(lambda: api.get(f"/v1/jobs/{done}").status_code == 404 and not stray.exists())
+    site.worker(api)
+    assert api.finished({"id": waiting})["result"]["seen"] == [[RED]]
+    assert redis.hgetall("fq:unfinished") == {}
+
+
+def test_a_newer_record_is_refused(site):
+    queue = Queue(site.start_valkey().settings)
+    end(queue, [id := new_id()])
+    site.redis().hset(f"fq:job:{id}", "v", 2)
+    with pytest.raises(JobError, match="newer framequeue"):
+        queue.jobs.get("operator", id)
