@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 from urllib.parse import quote
@@ -35,6 +34,7 @@ from framequeue.settings import Settings
 INPUT_FAULTS = ("too_large", "invalid_input", "input_refused", "input_not_found")
 LOOK_SECONDS = 2
 BATCH_POLL_SECONDS = 0.3
+SECRET_SECONDS = 60
 # For each job in flight, this many may have ended and wait for a slower one before them.
 LOOKAHEAD = 4
 
@@ -85,6 +85,7 @@ class Client:
 
     def __init__(self, url: str | None = None, key: str | None = None, *, data: PathName | None = None) -> None:
         settings = Settings(**_given({"url": url, "key": key, "data": data}))
+        self._secret = ("", -math.inf)
         if given := settings.url:
             self._service = Connection(lambda: given_location(given), settings.key)
         else:
@@ -296,13 +297,15 @@ class Client:
 
     # Webhooks
 
-    @cached_property
     def webhook_secret(self) -> str:
         return str(self.request("GET", "/v1/webhooks/secret").json()["secret"])
 
     def verify_webhook(self, body: bytes | str, headers: Mapping[str, str]) -> WebhookEvent:
         """The event in a delivery's raw body. Raises `JobError` unless this service has just signed it."""
-        event = verify_webhook(body, headers, self.webhook_secret)
+        secret, stale_at = self._secret
+        if time.monotonic() > stale_at:  # It may have been rotated.
+            self._secret = (secret := self.webhook_secret(), time.monotonic() + SECRET_SECONDS)
+        event = verify_webhook(body, headers, secret)
         if event.type == "job.succeeded" and isinstance(event.data, Job) and event.data.result is None:
             event.data = self.job(event.data)  # A large result does not come with the event.
         return event
