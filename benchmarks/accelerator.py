@@ -1,4 +1,4 @@
-"""Checks a GPU host against fp32, and measures it. It needs no Redis, Celery or FastAPI.
+"""Checks a GPU or Neuron host against fp32, and measures it. It needs no Redis, Celery or FastAPI.
 
 Run with `python -m benchmarks.accelerator`. It ends with code 1 if the vectors disagree with fp32.
 """
@@ -21,12 +21,13 @@ import transformers
 from PIL import Image
 
 from benchmarks.accelerator_checkpoint import write_random_checkpoint
+from benchmarks.accelerator_mistral import both_logits
 from benchmarks.accelerator_plain import Plain, decode
 from benchmarks.accelerator_worker import QueuelessWorker
 from framequeue.backends.agreement import agreement
 from framequeue.backends.cpu.machine import cores
 from framequeue.backends.cuda.tuning import device_rate
-from framequeue.backends.devices import open_backend, pin_gpu
+from framequeue.backends.devices import open_backend, pin_cores, pin_gpu
 from framequeue.catalog import Entry, load_catalog
 from framequeue.jobs.errors import SetupError
 from framequeue.models import Frames, Request, sample_pictures
@@ -34,11 +35,13 @@ from framequeue.models.matching import EmbedParams
 from framequeue.models.weights import checkpoint_folder
 from framequeue.settings import Settings
 
-CATALOG = Path(__file__).parents[1] / "tasks" / "gpu.toml"
-DEVICE = "cuda:0"  # Once it is pinned.
+CATALOGS = Path(__file__).parents[1] / "tasks"
+GPU = "cuda:0"  # Once it is pinned.
 ONE_MEGAPIXEL = (1152, 864)
 MEAN_COSINE, WORST_COSINE = 0.998, 0.99  # What real inputs are held to.
 ROUNDS = 3
+READY = "framequeue: ready tensors"
+NO_QUEUE, WORKER = "JPEGs, decoder processes and model process", "JPEGs, a whole worker draining its queue"
 PLAIN_LOOPS = {
     "ready tensors": Plain.ready_tensors,
     "JPEGs, a server loop in one thread": Plain.one_thread,
@@ -76,11 +79,17 @@ def check(name: str, vectors: list, expected: np.ndarray) -> bool:
     return agrees
 
 
-def model_alone(entry: Entry, jpegs: list[bytes], expected: np.ndarray, seconds: float) -> tuple[bool, float]:
-    began = time.perf_counter()
-    model = entry.import_class()(entry)
-    model.load(backend := open_backend(entry, Settings(), lambda step: None))
-    print(f"loaded in {time.perf_counter() - began:.0f} s, holding {torch.cuda.memory_reserved() / 1e9:.1f} GB")
+def on_neuron(entry: Entry) -> bool:
+    return entry.device == "neuron"
+
+
+def torch_device(entry: Entry) -> str:
+    """For plain transformers, which cannot use a Neuron chip."""
+    return "cpu" if on_neuron(entry) else GPU
+
+
+def gpu_ceiling(model, backend, seconds: float) -> float:
+    print(f"  holding {torch.cuda.memory_reserved() / 1e9:.1f} GB")
     for tower, trials in backend.trials.items():
         for x in trials:
             print(
@@ -88,74 +97,106 @@ def model_alone(entry: Entry, jpegs: list[bytes], expected: np.ndarray, seconds:
                 f"{x.worst_cosine:.5f} worst, {x.alone_cosine:.6f} alone",
                 "(chosen)" * (x.engine == backend.precisions[tower]),
             )
+    device_rate(model._see, seconds)  # A card slows down as it reaches its power limit.
+    ceiling = device_rate(model._see, ROUNDS * seconds)
+    print(f"{READY:60}{ceiling:6.0f} pictures/s")
+    return ceiling
+
+
+def model_alone(entry: Entry, jpegs: list[bytes], expected: np.ndarray, seconds: float) -> tuple[bool, float]:
+    began = time.perf_counter()
+    model = entry.import_class()(entry)
+    model.load(backend := open_backend(entry, Settings(), lambda step: None))
+    print(f"loaded in {time.perf_counter() - began:.0f} s as {backend.precisions}")
     shown = [np.array(decode(jpeg).resize(model.size, Image.Resampling[model.resample.upper()])) for jpeg in jpegs]
     jobs = [model.prepare(Request("embed", EmbedParams(), [Frames("image", x[np.newaxis], None)])) for x in shown]
     agrees = check("the model against fp32", [result["embeddings"][0] for result in model.run(jobs)], expected)
-    device_rate(model._see, seconds)  # A card slows down as it reaches its power limit.
-    ceiling = device_rate(model._see, ROUNDS * seconds)
-    print(f"{'framequeue: ready tensors':60}{ceiling:6.0f} pictures/s")
+    if on_neuron(entry):  # Its graphs take their rows from the host, so enough passes to keep every core fed.
+        rows = shown[:1] * (8 * backend.cores * model._see.buckets.largest)
+        ceiling = measure(READY, (len(model._see(x)) for x in repeat(rows)), seconds)
+    else:
+        ceiling = gpu_ceiling(model, backend, seconds)
     batch = (jobs * entry.batch_size)[: entry.batch_size]
     measure("framequeue: Model.run, from pixels on the host", (len(model.run(x)) for x in repeat(batch)), seconds)
     measure("framequeue: Model.run, a picture at a time", (len(model.run(x)) for x in repeat(jobs[:1])), seconds / 4)
     return agrees, ceiling
 
 
-def benchmark(entry: Entry, jpegs: list[bytes], seconds: float, service: bool) -> bool:
-    folder = checkpoint_folder(entry, print)
-    torch.backends.cudnn.allow_tf32 = False
-    expected = Plain(folder, torch.float32, DEVICE).vectors([decode(jpeg) for jpeg in jpegs])
-    agrees, ceiling = model_alone(entry, jpegs, expected, seconds)
+def from_jpegs(
+    entry: Entry, jpegs: list[bytes], expected: np.ndarray, seconds: float, service: bool
+) -> tuple[bool, dict[str, float]]:
     if not (find_spec("av") and find_spec("pillow_heif")):
         print("Install framequeue[media] to measure from the bytes of JPEGs too.")
-        return agrees
+        return True, {}
     with closing(QueuelessWorker(entry, Settings())) as worker:
         print("the model's process chose", worker.loaded.facts["number_types"])
-        agrees &= check("from JPEGs against fp32", worker.vectors(jpegs), expected)
+        agrees = check("from JPEGs against fp32", worker.vectors(jpegs), expected)
         with closing(worker.serve(jpegs)) as loop:
-            ours = measure("framequeue: JPEGs, decoder processes and model process", loop, seconds)
-    print(f"  which is {ours / ceiling:.0%} of its rate on ready tensors")
-    plain = Plain(folder, torch.float16, DEVICE)
-    for name, start in PLAIN_LOOPS.items():
-        with closing(start(plain, jpegs)) as loop:
-            theirs = measure(f"plain fp16: {name}", loop, seconds)
-        print(f"  framequeue from JPEGs is {ours / theirs:.2f} times that")
+            rates = {NO_QUEUE: measure(f"framequeue: {NO_QUEUE}", loop, seconds)}
     if service:
         from benchmarks.accelerator_service import backlog_rate
 
-        rate = backlog_rate(entry, jpegs, count=round(ours * seconds * (1 + ROUNDS)))
-        print(f"{'framequeue: JPEGs, a whole worker draining its queue':60}{rate:6.0f} pictures/s")
-        print(f"  which is {rate / ceiling:.0%} of its rate on ready tensors")
-    return agrees
+        rates[WORKER] = backlog_rate(entry, jpegs, count=round(rates[NO_QUEUE] * seconds * (1 + ROUNDS)))
+        print(f"{f'framequeue: {WORKER}':60}{rates[WORKER]:6.0f} pictures/s")
+    return agrees, rates
+
+
+def benchmark(entry: Entry, jpegs: list[bytes], seconds: float, service: bool) -> bool:
+    folder = checkpoint_folder(entry, print)
+    torch.backends.cudnn.allow_tf32 = False
+    expected = Plain(folder, torch.float32, torch_device(entry)).vectors([decode(jpeg) for jpeg in jpegs])
+    # Other processes go first: once this one has taken a NeuronCore, it keeps it.
+    agrees, rates = from_jpegs(entry, jpegs, expected, seconds, service)
+    agrees_alone, ceiling = model_alone(entry, jpegs, expected, seconds)
+    for name, rate in rates.items():
+        print(f"{name}: {rate / ceiling:.0%} of the rate on ready tensors")
+    if on_neuron(entry):
+        agrees &= check("a small Mistral in int8 against fp32", *both_logits(entry))
+    elif rates:
+        plain = Plain(folder, torch.float16, GPU)
+        for name, start in PLAIN_LOOPS.items():
+            with closing(start(plain, jpegs)) as loop:
+                theirs = measure(f"plain fp16: {name}", loop, seconds)
+            print(f"  framequeue from JPEGs is {rates[NO_QUEUE] / theirs:.2f} times that")
+    return agrees and agrees_alone
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cuda, or cuda:N on a host with several GPUs")
+    parser.add_argument(
+        "--device", default="cuda", help="cuda, cuda:N on a host with several GPUs, neuron or neuron:A-B"
+    )
     parser.add_argument("--model", help="a SigLIP model of the catalog; by default so400m's shape with random weights")
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs, of which 64 are used; by default made-up ones")
     parser.add_argument("--seconds", type=float, default=2, help="the length of each timed round")
     parser.add_argument("--fp8", action="store_true", help="try FP8, even if the catalog does not ask for it")
     parser.add_argument("--service", action="store_true", help="also time a whole worker; needs the full install")
     options = parser.parse_args()
-    catalog = load_catalog(Settings().catalog or CATALOG)
+    neuron = options.device.startswith("neuron")
+    catalog = load_catalog(Settings().catalog or CATALOGS / ("neuron.toml" if neuron else "gpu.toml"))
     if options.model and options.model not in catalog:
         parser.error(f"there is no model {options.model!r}; there are {', '.join(catalog)}")
     photos = sorted(options.photos.glob("*.[jJ][pP]*[gG]"))[:64] if options.photos else []
     if options.photos and not photos:
         parser.error(f"there are no JPEGs in {options.photos}")
-    pin_gpu(options.device)
+    entry = catalog[options.model or "siglip-so400m"].model_copy(update={"device": "neuron" if neuron else GPU})
+    if neuron:
+        pin_cores(options.device)
+        hardware = f"{open_backend(entry, Settings(), print).cores} NeuronCores"
+    else:
+        pin_gpu(options.device)
+        hardware = torch.cuda.get_device_name()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     jpegs = [photo.read_bytes() for photo in photos] or made_up_jpegs()
-    print(f"{torch.cuda.get_device_name()}, {cores()} cores, torch {torch.__version__}, ", end="")
+    print(f"{hardware}, {cores()} cores, torch {torch.__version__}, ", end="")
     print(f"transformers {transformers.__version__}; JPEGs of {statistics.mean(map(len, jpegs)) / 1e3:.0f} kB")
-    entry = catalog[options.model or "siglip-so400m"].model_copy(update={"device": DEVICE})
     if options.fp8:
         entry = entry.model_copy(update={"options": entry.options | {"fp8": True}})
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:
             print("RANDOM weights in the shape of so400m; --model checks real ones")
-            write_random_checkpoint(Path(folder), DEVICE)
+            write_random_checkpoint(Path(folder), torch_device(entry))
             entry = entry.model_copy(update={"source": folder})
         sys.exit(0 if benchmark(entry, jpegs, options.seconds, options.service) else 1)
 

@@ -54,11 +54,11 @@ class Tuner:
         return self.trials[engine].faithful()
 
 
-def choose(trials: dict[Engine, Trial], leeway: float = 1) -> Engine:
+def choose(trials: dict[Engine, Trial]) -> Engine:
     """`trials` run from the most precise engine to the least."""
     best = FP32
     for engine, trial in trials.items():
-        if trial.faithful(leeway) and trial.rows_per_second > trials[best].rows_per_second * WORTHWHILE:
+        if trial.faithful() and trial.rows_per_second > trials[best].rows_per_second * WORTHWHILE:
             best = engine
     return best
 
