@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export SRC LABELS PHOTOS
 
-.PHONY: install demo test test-all lint bench bench-batches openapi
+.PHONY: install demo test test-all chaos lint bench bench-batches openapi
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ test: $(INSTALLED)
 test-all: $(INSTALLED)
 	$(BIN)/pytest
 
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.chaos
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,6 +33,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.queue
 	$(BIN)/python -m benchmarks.frames
+	$(BIN)/python -m benchmarks.webhooks
 	$(BIN)/python -m benchmarks.embeddings "$${PHOTOS:?set PHOTOS to a folder of photos}"
 
 bench-batches: $(INSTALLED)
