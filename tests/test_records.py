@@ -9,6 +9,7 @@ import pytest
 from framequeue.jobs.batch import BatchRequest
 from framequeue.jobs.job import new_id
 from framequeue.store.batches import Batches, Item, LeaseLost, Plan
+from framequeue.store.fleet import Fleet
 from framequeue.store.outputs.manifest import Recipe
 from framequeue.store.records import NewJob, Outcome, Records
 
@@ -150,7 +151,7 @@ def test_a_retry_waits_for_its_delay(site):
     records.commit([Outcome(claim(records)[0], "retry", ERROR)])
     reap(records)
     assert claim(records) == []
-    assert records.overview().in_progress == 1
+    assert Fleet(records, 1).overview().in_progress == 1
 
 
 def test_a_job_that_is_handed_back_keeps_its_place_and_its_tries(records):

@@ -14,10 +14,10 @@ from redis import RedisError
 from framequeue.api.server import Server, address, listen
 from framequeue.api.service import Service
 from framequeue.cli import local
-from framequeue.cli.output import show_logs
 from framequeue.cli.supervisor import Supervisor
 from framequeue.cli.valkey import Valkey
 from framequeue.client.local import Notice, setup_digest, withdraw
+from framequeue.logs import show_logs
 from framequeue.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ LOOPBACK = [ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1")]
 
 
 def serve(settings: Settings, host: str, port: int, models: list[str], *, on_demand: bool) -> None:
-    show_logs()
+    show_logs(settings.log_format)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both signals over.
     setup = setup_digest(settings)
     with ExitStack() as started:

@@ -393,20 +393,3 @@ function operations.sweep()
   end
   return asleep
 end
-
-function operations.announce()
-  local worker, info, lasts = take(), take(), take()
-  call('HSET', 'fq:workers', worker, info)
-  call('ZADD', 'fq:heartbeats', now + lasts, worker)
-end
-
--- Gives how many jobs are running or backing off, each model's backlog, the living workers,
--- and how many batches need a dispatcher.
-function operations.overview()
-  local backlogs, workers = {}, {}
-  for _, model in ipairs(call('SMEMBERS', 'fq:models')) do backlogs[#backlogs + 1] = {model, backlog(model)} end
-  for _, worker in ipairs(call('ZRANGEBYSCORE', 'fq:heartbeats', now + 1, '+inf')) do
-    workers[#workers + 1] = call('HGET', 'fq:workers', worker)
-  end
-  return {call('ZCARD', 'fq:leases') + call('ZCARD', 'fq:delayed'), backlogs, workers, call('ZCARD', 'fq:batches:leases')}
-end

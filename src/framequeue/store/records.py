@@ -15,7 +15,7 @@ from redis.retry import Retry
 
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.jobs.keys import OPERATOR
-from framequeue.jobs.workers import WorkerInfo, queue_of
+from framequeue.jobs.workers import queue_of
 from framequeue.settings import Settings
 from framequeue.store.fitness import unfitness
 
@@ -82,13 +82,6 @@ class Outcome:
 
 def failure(error: JobError) -> bytes:
     return orjson.dumps({"code": error.code, "message": error.message.encode(errors="replace").decode()})
-
-
-class Overview(NamedTuple):
-    in_progress: int  # Running, or backing off.
-    backlogs: dict[str, int]
-    workers: list[WorkerInfo]
-    batches: int  # That need a dispatcher.
 
 
 def microseconds(seconds: float) -> int:
@@ -213,14 +206,6 @@ class Records:
 
     def sweep(self, *, reap: bool) -> list[str]:
         return names(self.run("sweep", int(reap)))
-
-    def announce(self, worker: WorkerInfo, *, leaving: bool = False) -> None:
-        self.run("announce", worker.id, worker.model_dump_json(), 0 if leaving else self._lease)
-
-    def overview(self) -> Overview:
-        in_progress, backlogs, workers, batches = self.run("overview")
-        counts = {model.decode(): count for model, count in backlogs}
-        return Overview(in_progress, counts, [WorkerInfo.model_validate_json(info) for info in workers], batches)
 
     def remember(self, name: str, value: str, seconds: int) -> str:
         """Keeps a value for a while, unless the name already has one. Gives the one that stands."""
