@@ -8,8 +8,22 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from framequeue.api import batches, compat, files, health, jobs, keys, notifications, search, uploads, webhooks
+from framequeue.api import (
+    batches,
+    compat,
+    dashboard,
+    files,
+    health,
+    jobs,
+    keys,
+    notifications,
+    previews,
+    search,
+    uploads,
+    webhooks,
+)
 from framequeue.api.guard import Guard
+from framequeue.api.openai import routes as openai
 from framequeue.api.problems import DOCUMENTED, handle_errors
 from framequeue.api.service import Service
 
@@ -32,11 +46,14 @@ def create_app(service: Service) -> FastAPI:
         summary="A job queue for vision models. If the service has keys, send `Authorization: Bearer KEY`.",
         lifespan=lifespan,
         responses=DOCUMENTED,
+        docs_url=None,  # The dashboard shows the document, with nothing from a CDN.
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
     for routes in (jobs, files, uploads, batches, search, webhooks, notifications, keys, health, compat):
+        app.include_router(routes.router)
+    for routes in (openai, previews, dashboard):
         app.include_router(routes.router)
     handle_errors(app)
     app.add_middleware(Guard, callers=service.callers, activity=service.activity, max_rate=service.settings.max_rate)

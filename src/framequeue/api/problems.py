@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
+from framequeue.api.openai import envelope as openai
 from framequeue.jobs.errors import JobError, PassingError
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ STATUS_BY_CODE = {
     "input_refused": 403,
     "webhook_refused": 403,
     "not_found": 404,
+    "model_not_found": 404,
     "output_busy": 409,
     "output_differs": 409,
     "wrong_state": 409,
@@ -66,6 +68,8 @@ def speaks_msgpack(scope: Scope) -> bool:
 
 def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
     detail = detail.encode(errors="replace").decode()
+    if scope["path"].startswith(openai.PREFIX):
+        return openai.error_response(status, code, detail, headers)
     if speaks_msgpack(scope):
         return Response(msgpack.packb(detail), status, headers, "application/msgpack")
     document = Problem(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)

@@ -156,8 +156,12 @@ class Service:
                 raise JobError(**orjson.loads(record.get("error", b'{"code":"canceled","message":"canceled"}')))
             return orjson.loads(await self.outcome(record))["result"]
         finally:
-            with suppress(JobError, RedisError):
-                await asyncio.to_thread(self.queue.jobs.delete, self.key.name, id)
+            await self.forget(id)
+
+    async def forget(self, id: str) -> None:
+        """Stops and deletes a job that only its request knows."""
+        with suppress(JobError, RedisError):
+            await asyncio.to_thread(self.queue.jobs.delete, self.key.name, id)
 
     async def workers(self) -> list[WorkerInfo]:
         if time.monotonic() - self._workers.read_at > WORKERS_FRESH_SECONDS:

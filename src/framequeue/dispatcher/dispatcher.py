@@ -11,6 +11,7 @@ from redis import RedisError
 
 from framequeue.catalog import load_catalog
 from framequeue.dispatcher.keeper import Keeper
+from framequeue.dispatcher.previews import tend_previews
 from framequeue.dispatcher.retention import Retention
 from framequeue.dispatcher.sender import Sender
 from framequeue.pulse import Pulse
@@ -40,6 +41,7 @@ class Dispatcher:
         retention = Retention(self._settings, self._queue, self._stopping)
         for chore in (retention.tend_records, retention.tend_files):
             threading.Thread(target=chore, daemon=True).start()
+        threading.Thread(target=tend_previews, args=[self._settings, self._stopping], daemon=True).start()
         threads = [threading.Thread(target=Sender(self._settings, self._queue, self._stopping).run, daemon=True)]
         threads[0].start()
         pulse = Pulse(self._settings, "batches")

@@ -4,8 +4,8 @@ import base64
 import pickle
 import subprocess
 import sys
-from io import BytesIO
 
+from framequeue.dispatcher.previews import preview
 from framequeue.jobs.errors import JobError
 from framequeue.processes import python_command
 from framequeue.settings import Settings
@@ -29,19 +29,10 @@ def thumbnails(settings: Settings, wanted: list[Wanted]) -> list[str]:
 
 
 def _thumbnail(sources: Sources, url: str, start: float | None, end: float | None) -> str:
-    from framequeue.media import Video, open_media
-
     try:
-        with sources.open(url) as file, open_media(file) as media:
-            if isinstance(media, Video):
-                (picture,) = media.read(media.pick(1, start or 0, end, keyframes=True), SIZE)
-            else:
-                picture = media.read(SIZE)
+        return base64.b64encode(preview(sources, url, SIZE, start or 0, end, keyframes=True)).decode()
     except JobError:
         return ""
-    picture.thumbnail(SIZE)
-    picture.save(jpeg := BytesIO(), "JPEG", quality=80)
-    return base64.b64encode(jpeg.getvalue()).decode()
 
 
 def _main() -> None:
