@@ -31,6 +31,7 @@ class Settings(BaseSettings):
     s3_region: str | None = None
     s3_access_key: str | None = None
     s3_secret_key: SecretStr | None = None
+    s3_timeout: PositiveFloat | None = None
 
     input_s3_endpoint_url: str | None = None
     input_s3_region: str | None = None

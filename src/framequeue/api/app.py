@@ -22,10 +22,12 @@ from framequeue.api import (
     uploads,
     webhooks,
 )
+from framequeue.api.bodies import DeclaredBodies
 from framequeue.api.guard import Guard
 from framequeue.api.openai import routes as openai
 from framequeue.api.problems import DOCUMENTED, handle_errors
 from framequeue.api.service import Service
+from framequeue.api.threads import Line
 
 
 def create_app(service: Service) -> FastAPI:
@@ -33,6 +35,7 @@ def create_app(service: Service) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         stop = threading.Event()
         loop = asyncio.get_running_loop()
+        loop.set_default_executor(Line())
         threading.Thread(target=service.waiters.listen_until, args=[stop, loop], daemon=True).start()
         # Jobs must expire and come back even when no worker is left to see to it.
         threading.Thread(target=service.queue.sweep_until, args=[stop], daemon=True).start()
@@ -56,5 +59,6 @@ def create_app(service: Service) -> FastAPI:
     for routes in (openai, previews, dashboard):
         app.include_router(routes.router)
     handle_errors(app)
+    app.add_middleware(DeclaredBodies)
     app.add_middleware(Guard, callers=service.callers, activity=service.activity, max_rate=service.settings.max_rate)
     return app

@@ -8,7 +8,7 @@ from urllib.parse import unquote_plus
 from fastapi import APIRouter, Query, Request
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, Json, ValidationError
 
-from framequeue.api.intake import read_body
+from framequeue.api.bodies import read_json
 from framequeue.api.service import Served
 from framequeue.jobs.errors import JobError, explain
 from framequeue.jobs.job import new_id
@@ -75,7 +75,7 @@ _BODY = {"required": True, "content": {"application/json": {"schema": {"type": "
 async def submit_notification(wanted: Annotated[Subscription, Query()], request: Request, service: Served) -> Submitted:
     """Takes S3's and MinIO's `Records`. Other kinds of event, folder markers, hidden files and sidecars make no job."""
     try:
-        notification = Notification.model_validate_json(await read_body(request, MAX_RECORD_BYTES))
+        notification = Notification.model_validate(await read_json(request, MAX_RECORD_BYTES))
     except ValidationError as error:
         raise JobError("invalid_request", f"this is not an S3 notification: {explain(error)}") from error
     if notification.changes is None and notification.event != "s3:TestEvent":

@@ -15,6 +15,7 @@ from redis import RedisError
 from framequeue.api.callers import Callers
 from framequeue.api.guard import Activity
 from framequeue.api.intake import Intake
+from framequeue.api.threads import in_store_thread
 from framequeue.api.waiters import Waiters
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import JobError, PassingError
@@ -33,6 +34,7 @@ from framequeue.tasks.routing import Router
 from framequeue.tasks.submission import new_job
 
 WORKERS_FRESH_SECONDS = 0.25
+S3_TIMEOUT = 4  # A caller is waiting, and can be told to try again.
 
 
 def unfinished(record: Record) -> bool:
@@ -56,7 +58,7 @@ class Service:
         self.settings = settings
         self.router = Router(load_catalog(settings.catalog))
         self.named_models = [self.router.entry(name).name for name in named_models]
-        self.queue = Queue(settings)
+        self.queue = Queue(settings.model_copy(update={"s3_timeout": settings.s3_timeout or S3_TIMEOUT}))
         self.waiters = Waiters(self.queue.records)
         self.activity = Activity()
         self.callers = Callers(settings, self.queue.keys, owner_token)
@@ -124,7 +126,7 @@ class Service:
         """Refuses an address that the caller may not read. An upload then stays for as long as the job does."""
         sources = self.queue.sources_for(self.key, job) if job else self.queue.sources.for_key(self.key)
         if scheme(url) in ("file", "upload"):  # These are looked for; the others only read.
-            await asyncio.to_thread(sources.check, url)
+            await in_store_thread(sources.check, url)
         else:
             sources.check(url)
 
@@ -177,11 +179,11 @@ class Service:
             with self.queue.blobs.open(record["pointer"].decode()) as file:
                 return file.read()
 
-        return await asyncio.to_thread(read)
+        return await in_store_thread(read)
 
     async def picture(self, id: str, name: str) -> bytes:
         pointer = (await self.record(id)).get("pointer", b"").decode()
-        return await asyncio.to_thread(read_picture, self.queue.blobs, pointer, name)
+        return await in_store_thread(read_picture, self.queue.blobs, pointer, name)
 
     async def view(self, id: str, record: Record) -> bytes:
         workers = await self.workers() if record["status"] == b"queued" else []

@@ -20,12 +20,14 @@ from framequeue.store.ranges import RangedFile
 PASSING_CODES = {"RequestTimeout", "SlowDown", "ExpiredToken", "RequestTimeTooSkewed"}
 
 
-def _connect(endpoint: str | None, region: str | None, access_key: str | None, secret: SecretStr | None) -> Any:
+def _connect(
+    endpoint: str | None, region: str | None, access_key: str | None, secret: SecretStr | None, timeout: float | None
+) -> Any:
     config = Config(
         signature_version="s3v4",
         s3={"addressing_style": "path" if endpoint else "virtual"},
-        connect_timeout=5,
-        read_timeout=30,
+        connect_timeout=timeout or 5,
+        read_timeout=timeout or 30,
         retries={"mode": "standard", "total_max_attempts": 2},
         max_pool_connections=64,
         # Servers other than AWS's reject or mis-store the checksum trailers that boto3 sends by default.
@@ -43,7 +45,7 @@ def _connect(endpoint: str | None, region: str | None, access_key: str | None, s
 
 def store_client(settings: Settings, endpoint: str | None = None) -> Any:
     endpoint = endpoint or settings.s3_endpoint_url
-    return _connect(endpoint, settings.s3_region, settings.s3_access_key, settings.s3_secret_key)
+    return _connect(endpoint, settings.s3_region, settings.s3_access_key, settings.s3_secret_key, settings.s3_timeout)
 
 
 def input_client(settings: Settings) -> Any:
@@ -55,6 +57,7 @@ def input_client(settings: Settings) -> Any:
         settings.input_s3_region,
         settings.input_s3_access_key,
         settings.input_s3_secret_key,
+        settings.s3_timeout,
     )
 
 
