@@ -12,6 +12,7 @@ from framequeue.store.batches import Batches, Item, LeaseLost, Plan
 from framequeue.store.fleet import Fleet
 from framequeue.store.outputs.manifest import Recipe
 from framequeue.store.records import NewJob, Outcome, Records
+from tests.support.servers import eventually
 
 ERROR = b'{"code":"x","message":"y"}'
 
@@ -59,6 +60,17 @@ def test_a_worker_that_lost_its_lease_cannot_commit(records):
     for _ in range(2):  # The second is the same commit, sent again after a lost reply.
         assert records.commit([Outcome(fresh, "stored", b"fresh")]) == []
     assert records.get(id)["pointer"] == b"fresh"
+
+
+def test_leases_that_lapse_while_redis_is_stalled_get_time_to_be_renewed(records, site):
+    id = submit(records)
+    claim(records)
+    records.sweep(reap=True, calm=0.5)
+    site.redis().client_pause(600)
+    records.sweep(reap=True, calm=0.5)  # Sent in good time, and run after the stall.
+    assert records.get(id)["status"] == b"running"
+    eventually(lambda: records.sweep(reap=True, calm=0.5))
+    assert records.get(id)["status"] == b"queued"
 
 
 def test_an_ended_job_never_changes(records):

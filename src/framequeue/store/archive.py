@@ -50,6 +50,8 @@ class Archive:
 
     def make_room(self, budget: int) -> bool:
         """Moves the oldest finished jobs if they take more than the budget. Gives whether there were any."""
+        if most := self._records.redis.info("memory").get("maxmemory"):
+            budget = min(budget, most // 4)  # Or a small Redis would stay full until their retention ends.
         oldest = self._records.run("over_budget", budget, PACK_BYTES, PACK_JOBS)
         by_key: defaultdict[str, list[tuple[str, int, Record]]] = defaultdict(list)
         for id, since, fields in oldest:

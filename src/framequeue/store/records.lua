@@ -10,6 +10,7 @@
 --   fq:delayed                 zset    queued and backing off, by when they are due
 --   fq:deadlines               zset    queued with a TTL, by when they expire
 --   fq:leases                  zset    running, by when the lease ends
+--   fq:calm                    hash    when leases were `last` swept, and `since` when without a gap
 --   fq:models                  set     every model that has had a job
 --   fq:outcomes                hash    how many jobs have ended, by 'MODEL STATUS CODE'
 --   fq:overtaken               hash    by model, the cost of live jobs claimed since a bulk job last was
@@ -372,9 +373,18 @@ function operations.list()
   return {#ids == span and ids[span] or '', found}
 end
 
+-- After an outage every lease looks lapsed, so living workers get time to renew theirs. Only Redis can judge this:
+-- a sweep that was sent before it stalled still runs afterwards.
+local function has_been_calm(span)
+  local last, since = unpack(call('HMGET', 'fq:calm', 'last', 'since'))
+  if not last or now - last > span then since = now end
+  call('HSET', 'fq:calm', 'last', now, 'since', since)
+  return now - since >= span
+end
+
 -- Does what time alone brings about. Gives the models whose workers need waking.
 function operations.sweep()
-  if take() == '1' then
+  if take() == '1' and call('EXISTS', 'fq:leases') == 1 and has_been_calm(tonumber(take())) then
     for _, id in ipairs(due('fq:leases')) do lose(id) end
   end
   for _, id in ipairs(due('fq:deadlines')) do expire(id) end

@@ -21,6 +21,8 @@ from framequeue.store.fitness import unfitness
 
 SOCKET_TIMEOUT = 5
 SCRIPT = ("records.lua", "batches.lua", "fleet.lua", "webhooks.lua", "retention.lua", "dispatch.lua")
+# Only these are refused when Redis is full. The rest must go on, or nothing would ever be finished and freed.
+ADMISSIONS = ("submit", "create_batch")
 FORMAT = 1
 IDEMPOTENCY_SECONDS = 86_400
 
@@ -130,7 +132,8 @@ class Records:
             retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
         )
         script = b"\n".join(Path(__file__).with_name(name).read_bytes() for name in SCRIPT)
-        self._script = self.redis.register_script(script)
+        self._script = self.redis.register_script(b"#!lua flags=allow-oom\n" + script)
+        self._admitting_script = self.redis.register_script(b"#!lua\n" + script)
         self._lease = microseconds(settings.lease_seconds)
         self._backoff = microseconds(settings.retry_seconds)
         self._may_forget = settings.redis_may_forget
@@ -147,7 +150,7 @@ class Records:
         """One operation of the script."""
         if not self._is_fit:
             self._check_fitness()
-        return self._script(args=arguments)
+        return (self._admitting_script if arguments[0] in ADMISSIONS else self._script)(args=arguments)
 
     def submit(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[str]]:
         """The id that stands for each job (or "reused", or "full"), and the models to wake."""
@@ -204,8 +207,9 @@ class Records:
         cursor, ids = self.run("list", key, after, limit, status, model, task)
         return {id: record for id in names(ids) if (record := self.get(id))}, cursor.decode()
 
-    def sweep(self, *, reap: bool) -> list[str]:
-        return names(self.run("sweep", int(reap)))
+    def sweep(self, *, reap: bool, calm: float = 0) -> list[str]:
+        """Lapsed leases are reaped only once Redis has taken sweeps for `calm` seconds, with no gap as long."""
+        return names(self.run("sweep", int(reap), microseconds(calm)))
 
     def remember(self, name: str, value: str, seconds: int) -> str:
         """Keeps a value for a while, unless the name already has one. Gives the one that stands."""

@@ -82,15 +82,10 @@ class Queue:
 
     def sweep_until(self, stop: threading.Event) -> None:
         """Expires, retries and reaps jobs, and makes up for lost wake-ups. Any number of these may run."""
-        in_touch_since = self.swept_at = time.monotonic()
         while not stop.wait(self.tick_seconds):
-            # After an outage or a suspend every lease looks expired: living workers get time to renew theirs.
-            if time.monotonic() - self.swept_at > 2.5 * self.tick_seconds:
-                in_touch_since = time.monotonic()
             try:
-                asleep = self.records.sweep(reap=time.monotonic() - in_touch_since > self._lease_seconds / 2)
+                asleep = self.records.sweep(reap=True, calm=self._lease_seconds / 2)
             except RedisError:
-                in_touch_since = time.monotonic()
                 continue
             self.swept_at = time.monotonic()
             self.wake(asleep)
