@@ -13,10 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from framequeue.api.intake import read_body
 from framequeue.jobs.errors import JobError
 
+MAX_JSON_BYTES = 64 * 2**20
 MAX_DEPTH = 64
 MAX_JSON_VALUES = 2**20  # No job that fits in a record has more.
 MAX_MSGPACK_VALUES = 2**14
-MAX_DECLARED_BYTES = 2 * 2**20
 TOO_DEEP = f"arrays and objects may be nested {MAX_DEPTH} deep"
 
 Container = TypeVar("Container", bound=Sized)
@@ -100,7 +100,7 @@ class DeclaredBodies:
                 return await receive()
             unread = False
             try:
-                if body := await read_body(Request(scope, receive), MAX_DECLARED_BYTES):
+                if body := await read_body(Request(scope, receive), MAX_JSON_BYTES):
                     parse_json("the body", as_text("the body", body))
             except JobError as error:
                 raise _Refusal(error.code, error.message) from error

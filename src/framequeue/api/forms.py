@@ -9,13 +9,12 @@ from pydantic import ValidationError
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from framequeue.api.bodies import as_text, parse_json
+from framequeue.api.bodies import MAX_JSON_BYTES, as_text, parse_json
 from framequeue.api.intake import IncomingFile, Intake, percent_decoded, read_body
 from framequeue.jobs.errors import JobError, explain
 from framequeue.jobs.request import JobRequest
 from framequeue.tasks.submission import MAX_RECORD_BYTES
 
-MAX_JSON_BYTES = 64 * 2**20
 MAX_FIELDS = 4096
 JSON_FIELDS = ("params", "metadata", "inputs")
 
