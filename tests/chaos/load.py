@@ -1,0 +1,181 @@
+"""A careful client, which keeps everything that it is told about each job, and a receiver of its webhooks."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import aiohttp
+import orjson
+from aiohttp import web
+
+from tests.support.inputs import picture
+
+MOST_IN_FLIGHT = 400
+LARGE = 70_000  # A result of this size goes to the store.
+SHARES = {"text": 93, "file": 4, "upload": 1, "large": 2}
+WEBHOOK_SHARE = 0.1
+
+
+class Answer(NamedTuple):
+    status: int
+    retry_after: str | None
+    seconds: float
+    body: dict
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    name: str
+    kind: str
+    params: dict
+    webhook: bool
+    shows: str | list[int]  # What its model must see.
+    id: str | None = None  # Once it has been accepted.
+    first_answer: Answer | None = None
+    done: bool = False  # Nobody waits for it any more.
+    statuses: set = field(default_factory=set)  # Each ending that was reported for it, by any route,
+    runs: set = field(default_factory=set)  # and the run that each result came from.
+    wrong: str | None = None
+    deliveries: set = field(default_factory=set)
+
+    def told(self, job):
+        self.statuses.add(job["status"])
+        if result := job.get("result"):
+            self.runs.add(result["run"])
+            if (result["seen"], len(result["padding"])) != (self.shows, self.params.get("padding", 0)):
+                self.wrong = f"its result shows {result['seen']}"
+        elif job["status"] != "succeeded":
+            self.wrong = f"{job['status']}: {job['error']}"
+
+
+@cache
+def _picture(red):
+    return picture((red, 7, 7), (4, 4))
+
+
+class Load:
+    def __init__(self, url, seed, session):
+        self.tickets = {}
+        self.answers = Counter()  # By status.
+        self.odd_answers = Counter()  # Those that no fault excuses.
+        self._url, self._session = url, session
+        self._chance = random.Random(seed)
+        self._tasks = set()
+
+    async def ask(self, method, path, *, form=None, heard=lambda answer: None, **options):
+        """Asks until the answer is not "try again"."""
+        pause = 0.5
+        while True:
+            began, body = time.monotonic(), {"data": form()} if form else {}
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with self._session.request(method, self._url + path, **options, **body) as reply:
+                    content = orjson.loads(await reply.read() or b"{}")
+                answer = Answer(reply.status, reply.headers.get("Retry-After"), time.monotonic() - began, content)
+                self.answers[answer.status] += 1
+                heard(answer)
+                if answer.status >= 400 and not (answer.status in (429, 503) and answer.retry_after):
+                    self.odd_answers[f"{method} gave {answer.status} {content.get('code')}"] += 1
+                if answer.status < 500 and answer.status != 429:
+                    return answer
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2, pause + 0.5)
+
+    def send(self, kind="text", model="witness", webhook=False, **params):
+        """Submits a job and follows it to its end, in the background."""
+        name = f"job{len(self.tickets)}"
+        shows = [len(self.tickets) % 256, 7, 7] if kind in ("file", "upload") else name
+        params |= {"name": name} | ({"padding": LARGE} if kind == "large" else {})
+        ticket = self.tickets[name] = Ticket(name, kind, params, webhook, shows)
+        self._tasks.add(task := asyncio.create_task(self._follow(ticket, model)))
+        task.add_done_callback(self._tasks.discard)
+        return ticket
+
+    async def keep_sending(self, rate):
+        """Makes up for no time that an outage has cost."""
+        while True:
+            await asyncio.sleep(0.1)
+            room = max(0, MOST_IN_FLIGHT - len(self._tasks))
+            for kind in self._chance.choices(list(SHARES), list(SHARES.values()), k=min(room, round(rate / 10))):
+                self.send(kind, webhook=self._chance.random() < WEBHOOK_SHARE)
+
+    async def upload(self, data):
+        """Gives the file's address."""
+        while True:
+            upload = (await self.ask("POST", "/v1/uploads")).body
+            with suppress(aiohttp.ClientError):
+                async with self._session.put(upload["upload_url"], data=data) as reply:
+                    if reply.ok:
+                        return upload["url"]
+
+    async def _follow(self, ticket, model):
+        def heard(answer):
+            ticket.first_answer = ticket.first_answer or answer._replace(body={})
+
+        def form():
+            fields = {name: x if isinstance(x, str) else orjson.dumps(x).decode() for name, x in job.items()}
+            (data := aiohttp.FormData(fields)).add_field("file", _picture(ticket.shows[0]), filename="a.png")
+            return data
+
+        job = {"task": "witness", "model": model, "params": ticket.params, "metadata": {"name": ticket.name}}
+        job |= {"webhook": self._receiver} if ticket.webhook else {}
+        if ticket.kind == "file":
+            body = {"form": form}
+        elif ticket.kind == "upload":
+            body = {"json": job | {"inputs": [{"url": await self.upload(_picture(ticket.shows[0]))}]}}
+        else:
+            body = {"json": job | {"inputs": [{"text": ticket.name}]}}
+        answer = await self.ask("POST", "/v1/jobs", headers={"Idempotency-Key": ticket.name}, heard=heard, **body)
+        ticket.id = answer.body.get("id")
+        while answer.status < 400 and not answer.body["finished_at"]:
+            answer = await self.ask("GET", f"/v1/jobs/{ticket.id}", headers={"Prefer": "wait=30"})
+        if answer.status < 400:
+            ticket.told(answer.body)
+        ticket.done = True
+
+    async def _receive(self, request):
+        job = orjson.loads(await request.read())["data"]
+        ticket = self.tickets[job["metadata"]["name"]]
+        ticket.told(job)
+        ticket.deliveries.add(request.headers["webhook-id"])
+        return web.Response()
+
+    @classmethod
+    @asynccontextmanager
+    async def on(cls, url, seed):
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=150)) as session:
+            load = cls(url, seed, session)
+            await (runner := web.ServerRunner(web.Server(load._receive, access_log=None))).setup()
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            load._receiver = f"http://127.0.0.1:{runner.addresses[0][1]}/hook"
+            try:
+                yield load
+            finally:
+                for task in load._tasks:
+                    task.cancel()
+                await runner.cleanup()
+
+
+async def until(check, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := check()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds:g} s for {what}")
+        await asyncio.sleep(0.05)
+    return value
+
+
+async def until_ready(rig, load):
+    """Every worker of the rig has loaded its model."""
+    async with asyncio.timeout(120):
+        while True:
+            models = (await load.ask("GET", "/v1/models")).body["models"]
+            ready = [x["id"] for model in models for x in model["workers"] if x["state"] == "ready"]
+            if all(any(f"-{worker.process.pid}-" in id for id in ready) for worker in rig.workers):
+                return
+            await asyncio.sleep(0.2)

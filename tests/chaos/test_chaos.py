@@ -1,0 +1,37 @@
+"""The short chaos run, and the proof that it can fail."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.chaos.faults import FAULTS
+from tests.chaos.rig import ROOT
+
+SHORT = ["--jobs", "1000", "--rate", "50", "--lease", "3", "--calm", "0.3", "--overlap", "1"]
+TOKEN_CHECK = "if holds(id, token) then endings[ending]"
+
+
+def chaos(*arguments, **variables):
+    command = [sys.executable, "-m", "tests.chaos", *SHORT, *arguments]
+    ended = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+    return ended.returncode, ended.stdout + ended.stderr
+
+
+@pytest.mark.timeout(900)
+def test_the_promise_holds_through_every_kind_of_fault():
+    code, report = chaos("--faults", str(len(FAULTS)))
+    assert code == 0, report
+
+
+@pytest.mark.slow
+def test_it_fails_without_the_token_check_in_the_commit(tmp_path):
+    shutil.copytree(ROOT / "src", tmp_path / "src")
+    script = tmp_path / "src/framequeue/store/records.lua"
+    assert (source := script.read_text()).count(TOKEN_CHECK) == 1
+    script.write_text(source.replace(TOKEN_CHECK, "if fields(id, 'status') == 'running' then endings[ending]"))
+    only = ["--jobs", "1", "--faults", "1", "--only", "freeze_worker_past_its_lease"]
+    code, report = chaos(*only, PYTHONPATH=str(tmp_path / "src"), TMPDIR=str(tmp_path))
+    assert (code, "a worker that had lost its claim decided a job" in report) == (1, True), report
