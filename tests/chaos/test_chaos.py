@@ -30,7 +30,8 @@ def test_the_promise_holds_through_every_kind_of_fault():
 def test_it_fails_without_the_token_check_in_the_commit(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src")
     script = tmp_path / "src/framequeue/store/records.lua"
-    assert (source := script.read_text()).count(TOKEN_CHECK) == 1
+    source = script.read_text()
+    assert source.count(TOKEN_CHECK) == 1
     script.write_text(source.replace(TOKEN_CHECK, "if fields(id, 'status') == 'running' then endings[ending]"))
     only = ["--jobs", "1", "--faults", "1", "--only", "freeze_worker_past_its_lease"]
     code, report = chaos(*only, PYTHONPATH=str(tmp_path / "src"), TMPDIR=str(tmp_path))
