@@ -7,6 +7,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
+from framequeue.jobs.job import new_id
+from framequeue.store.records import NewJob, Outcome
 from tests.support.servers import eventually
 
 HANG = "hang"
@@ -93,3 +95,11 @@ def delivery_of(api, subject, check=lambda delivery: True):
         return next((x for x in deliveries if x["subject"] == subject["id"] and check(x)), None)
 
     return eventually(find)
+
+
+def end_jobs(records, urls, outcome=b'{"result":{},"media":[]}'):
+    """A job for each webhook, committed as a worker would. Gives their ids."""
+    jobs = [NewJob(new_id(), "echo", "m", "live", 1, 0, b"{}", b"{}", b"[]", "", "", webhook=url) for url in urls]
+    records.submit(jobs)
+    records.commit([Outcome(claim, "succeeded", outcome) for claim in records.claim("m", len(jobs), 2).claims])
+    return {job.id for job in jobs}

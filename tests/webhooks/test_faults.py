@@ -7,20 +7,10 @@ from collections import defaultdict
 
 from standardwebhooks import Webhook
 
-from framequeue.jobs.job import new_id
-from framequeue.store.records import NewJob, Outcome, Records
+from framequeue.store.records import Records
 from framequeue.store.webhooks import Webhooks
-from tests.support.receivers import HANG, Receiver
+from tests.support.receivers import HANG, Receiver, end_jobs
 from tests.support.servers import eventually, free_port
-
-
-def end_jobs(records, urls):
-    """As a worker would."""
-    jobs = [NewJob(new_id(), "echo", "m", "live", 1, 0, b"{}", b"{}", b"[]", "", "", webhook=url) for url in urls]
-    records.submit(jobs)
-    claims = records.claim("m", len(jobs), 2).claims
-    records.commit([Outcome(claim, "succeeded", b'{"result":{},"media":[]}') for claim in claims])
-    return {job.id for job in jobs}
 
 
 def test_2000_jobs_are_each_delivered_under_one_id(site):
