@@ -8,6 +8,7 @@ from pydantic import Field, IPvAnyNetwork, NonNegativeFloat, PositiveFloat, Posi
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DAY = 86_400
+Span = Annotated[float, Field(gt=0, le=36_500 * DAY)]
 
 
 class Settings(BaseSettings):
@@ -45,10 +46,10 @@ class Settings(BaseSettings):
     max_queued: PositiveInt = 1_000_000
     max_rate: float = Field(5000, ge=1)
 
-    retention_seconds: PositiveFloat = 7 * DAY
+    retention_seconds: Span = 7 * DAY
     result_bytes: PositiveInt = 256 * 2**20
     webhook_timeout: PositiveFloat = 15
-    webhook_retry_seconds: PositiveFloat = 3 * DAY
+    webhook_retry_seconds: Span = 3 * DAY
 
     threads: PositiveInt | None = None
     lease_seconds: PositiveFloat = 10

@@ -185,7 +185,8 @@ def test_listen_verifies_and_prints(api):
         command, env=api.site.environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as listening:
         try:
-            assert (greeting := listening.stderr.readline()).startswith("listening"), listening.stderr.read()
+            greeting = listening.stderr.readline()
+            assert greeting.startswith("listening"), listening.stderr.read()
             url = greeting.split()[2]
             assert api.post(url, json={"type": "job.succeeded"}).status_code == 401
             job = api.run("a", webhook=url)

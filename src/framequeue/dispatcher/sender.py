@@ -23,7 +23,7 @@ from framequeue.tasks.queue import Queue
 log = logging.getLogger(__name__)
 
 AT_ONCE = 768  # Under the usual limit of 1,024 open files.
-FIRST_WINDOW, WIDEST_WINDOW = 4, 64
+FIRST_WINDOW, WIDEST_WINDOW = 4, 32
 UNANSWERED_BEFORE_REST = 4
 LARGEST_RESULT = 64 * 1024  # Many web frameworks refuse a body of 100 kB.
 POLL_SECONDS, FORGOTTEN_AFTER_SECONDS, STOP_PATIENCE_SECONDS = 0.25, 60, 3

@@ -57,7 +57,7 @@ end
 -- Removes the batches and deliveries that have had their time, and hides such jobs.
 -- Gives those jobs' ids and records, the packs that have had their time, and whether more is due.
 function operations.retire()
-  local before, limit, hidden = now - take(), tonumber(take()), {}
+  local before, limit, hidden = math.max(0, now - take()), tonumber(take()), {}
   local function old(index) return call('ZRANGEBYSCORE', index, '-inf', before, 'LIMIT', 0, limit) end
   local jobs, batches, ended_deliveries = old('fq:ended'), old('fq:batches:ended'), old('fq:deliveries:ended')
   for _, id in ipairs(jobs) do
