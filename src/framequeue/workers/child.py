@@ -3,6 +3,7 @@
 Files and pixels travel as descriptors of unnamed files: nothing is copied, and nothing outlives a crash.
 """
 
+import ctypes
 import os
 import pickle
 import signal
@@ -20,6 +21,9 @@ from framequeue.processes import Process, python_command
 
 HEADER_BYTES = 8
 MAX_DESCRIPTORS = 253  # Linux's limit for one message.
+MFD_CLOEXEC = 1
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 Report = Callable[[str], None]
 
@@ -35,7 +39,10 @@ class _Progress:
 
 def shared_memory() -> BinaryIO:
     if sys.platform == "linux":  # Not /dev/shm, which has 64 MB in a container.
-        return os.fdopen(os.memfd_create("pixels"), "r+b", buffering=0)
+        # conda-forge's Python, which the Neuron image has, is built without `os.memfd_create`.
+        if (descriptor := _libc.memfd_create(b"pixels", MFD_CLOEXEC)) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        return os.fdopen(descriptor, "r+b", buffering=0)
     return tempfile.TemporaryFile()
 
 
