@@ -104,6 +104,15 @@ def test_a_batch_reads_and_writes_only_what_is_granted(operator, tmp_path):
         assert [x["code"] for x in json_lines(out / "errors.jsonl")] == ["input_refused"] * refused
 
 
+def test_a_report_shows_no_picture_that_its_key_may_not_read(operator, tmp_path):
+    fill(tmp_path / "private", 1)
+    fill(tmp_path / "in", 1)
+    Batches(operator).run(tmp_path / "private", tmp_path / "out", task="echo")
+    reader = new_key(operator, "reader", read=[(tmp_path / "in").as_uri()], write=[(tmp_path / "out").as_uri()])
+    assert Batches(reader).run(tmp_path / "in", tmp_path / "out", task="echo")["gone"] == 1
+    assert (tmp_path / "out" / "report.html").read_text().count("data:image/jpeg") == 1
+
+
 @pytest.mark.parametrize(
     ("name", "url", "write", "allowed"),
     [

@@ -73,8 +73,7 @@ class Finder:
 
     def _read_list(self) -> Iterator[Found]:
         source = self._request.source
-        if scheme(source) != "file":
-            self._sources.check(without_name(source))
+        self._sources.check(without_name(source), owner=self._owner)
         with (
             self._sources.open(as_owner(without_name(source), self._owner)) as file,
             ThreadPoolExecutor(LOOKUPS) as pool,

@@ -1,5 +1,6 @@
 """report.html: one page that needs nothing else."""
 
+import re
 from datetime import UTC, datetime
 from io import BytesIO
 from itertools import islice
@@ -14,10 +15,12 @@ from framequeue.dispatcher.inventory import Inventory
 from framequeue.dispatcher.output import Output
 from framequeue.dispatcher.thumbnails import thumbnails
 from framequeue.jobs.batch import BatchStatus, Effort
+from framequeue.jobs.errors import JobError
 from framequeue.jobs.wording import byte_size, duration, shown_address
 from framequeue.models.interface import evenly
 from framequeue.store.outputs import parts
 from framequeue.store.outputs.manifest import REPORT
+from framequeue.store.sources import Sources
 from framequeue.tasks.batches import readable_url
 
 SAMPLES, SAMPLED_PARTS, EXAMPLES = 8, 4, 5
@@ -81,10 +84,20 @@ def _samples(context: Context, output: Output) -> list[dict[str, Any]]:
     for part in chosen:
         if contents := parts.read_part(output.place, part.name):
             rows += _spread(list({row["uri"]: row for row in contents.rows}.values()), SAMPLES // len(chosen))
-    owner = context.record.plan.owner
-    wanted = [(readable_url(row["uri"], row["version"], owner), row["start"], row["end"]) for row in rows]
+    plan = context.record.plan
+    sources = context.queue.sources.for_key(context.queue.keys.live(plan.key))
+    wanted = [(_if_granted(sources, row, plan.owner), row["start"], row["end"]) for row in rows]
     pictures = thumbnails(context.settings, wanted) if wanted else []
     return [row | {"thumbnail": x, "summary": _summary(row)} for row, x in zip(rows, pictures, strict=True)]
+
+
+def _if_granted(sources: Sources, row: parts.Row, owner: bool) -> str:
+    """Whoever can write to the output can put any address in a row."""
+    try:
+        sources.check(row["uri"], owner=owner)
+    except JobError:
+        return ""
+    return readable_url(row["uri"], re.sub(r"\s", "", row["version"] or ""), owner)
 
 
 def _summary(row: parts.Row) -> str:

@@ -14,7 +14,7 @@ from framequeue.store.sources import Sources, open_blobs
 SIZE = (240, 180)
 PATIENCE_SECONDS = 20
 
-Wanted = tuple[str, float | None, float | None]  # An address, and the part of its video.
+Wanted = tuple[str, float | None, float | None]  # An address (or ""), and the part of its video.
 
 
 def thumbnails(settings: Settings, wanted: list[Wanted]) -> list[str]:
@@ -39,7 +39,7 @@ def _main() -> None:
     settings, wanted = pickle.load(sys.stdin.buffer)
     sources = Sources(settings, open_blobs(settings))
     for one in wanted:
-        print(_thumbnail(sources, *one), flush=True)
+        print(_thumbnail(sources, *one) if one[0] else "", flush=True)
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ class Sources:
         sources.grants, sources._keep = self.grants.for_key(key), keep or self._keep
         return sources
 
-    def check(self, url: str) -> None:
+    def check(self, url: str, *, owner: bool = False) -> None:
         """Refuses, at submit, a caller's address that could never be read."""
         match scheme(url):
             case "s3":
@@ -111,7 +111,7 @@ class Sources:
                 if not host:
                     raise JobError("invalid_input", "the address has no host")
             case "file":
-                self._allowed_file(url)
+                self._allowed_file(as_owner(url, owner))
             case "upload":
                 id, file = re.search("[0-9a-f]{32}", url), upload_key(url)
                 is_own = id and url == upload_url(id[0], self.grants.key.name)
