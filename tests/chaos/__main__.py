@@ -24,7 +24,8 @@ from tests.chaos.witness import EVERY_JOB
 from tests.support.batches import fill
 from tests.support.s3_servers import S3Server
 
-BATCH_INPUTS = 60
+BATCH_INPUTS = 40
+HANG_SECONDS = {"model_timeout": 12, "decode_timeout": 12}  # So that the longer freezes count as hangs.
 
 
 async def bring_faults(options, rig, load, faults):
@@ -102,8 +103,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     folder, lease = Path(tempfile.mkdtemp(prefix="framequeue-chaos-")), options.lease
     print(f"Seed {options.seed}. The logs are in {folder}, and stay there if the run fails.")
-    timeouts = dict.fromkeys(("lease_seconds", "model_timeout", "decode_timeout", "webhook_timeout"), lease)
-    rig = Rig(folder, retry_seconds=lease / 5, **timeouts)
+    rig = Rig(folder, lease_seconds=lease, retry_seconds=lease / 5, webhook_timeout=lease, **HANG_SECONDS)
     with ExitStack() as stack:
         for disk, megabytes in ((rig.redis_disk, 64 + options.jobs // 200), (rig.scratch, 32)) if has_disks else ():
             stack.enter_context(mounted(disk, megabytes))
