@@ -108,7 +108,7 @@ def dispatcher(data: Data = None, allow: Allow = None) -> None:
 def submit(
     task: Annotated[str, Argument(help="Such as embed or classify.")],
     files: Annotated[list[str] | None, Argument(help="Files, folders, or s3 and http(s) addresses.")] = None,
-    text: Annotated[list[str] | None, Option(help="A text input.")] = None,
+    text: Annotated[list[str] | None, Option(help="A text input, or the prompt of generate.")] = None,
     model: ModelName = None,
     param: Param = None,
     priority: Literal["live", "bulk"] = "live",
@@ -116,15 +116,21 @@ def submit(
     hardware: Annotated[Literal["cpu", "cuda", "neuron"] | None, Option(help="Only such a worker takes it.")] = None,
     webhook: Webhook = None,
     wait: Annotated[bool, Option(help="Wait for the results, or only print the jobs' ids.")] = True,
+    out: Annotated[Path, Option(help="The folder for the pictures that a job makes.")] = Path(),
     url: Url = None,
     key: Key = None,
     data: Data = None,
     as_json: Json = False,
 ) -> None:
-    """Submit a job for each input, and print the results."""
+    """Submit a job for each input (for generate, one for them all), and print the results."""
+    from framequeue.cli.pictures import with_prompt
     from framequeue.cli.submit import gather_sources, parse_params, submit_all
 
-    sources = gather_sources(files or [], text or [])
+    params = parse_params(param or [])
+    if task == "generate":
+        params, sources = with_prompt(params, text or []), gather_sources(files or [], [], together=task)
+    else:
+        sources = gather_sources(files or [], text or [])
     fields: dict[str, Any] = {
         "model": model,
         "priority": priority,
@@ -132,8 +138,8 @@ def submit(
         "hardware": hardware,
         "webhook": webhook,
     }
-    fields |= {"params": parse_params(param or [])}
-    if not submit_all(open_client(url, key, data), task, sources, fields, wait=wait, as_json=as_json):
+    fields |= {"params": params}
+    if not submit_all(open_client(url, key, data), task, sources, fields, wait=wait, as_json=as_json, out=out):
         raise typer.Exit(1)
 
 

@@ -38,7 +38,7 @@ def _describe(task: str, result: dict[str, Any]) -> str:
         starts = (", ".join(f"{x:.4f}" for x in vector[:SHOWN_NUMBERS]) for vector in result["embeddings"])
         size = len(result["embeddings"][0])
         return " | ".join(f"[{start}, ...]" for start in starts) + f" ({size} numbers; --json prints them all)"
-    if task == "caption" and "text" in result:
+    if task in ("caption", "generate") and "text" in result:
         return str(result["text"]).strip() + (" [cut short]" if result.get("finish_reason") == "length" else "")
     if task == "score" and "scores" in result:
         ranking = sorted(result["scores"], key=lambda row: -row["logprob"])
@@ -56,6 +56,8 @@ def print_job(name: str, job: Job, *, as_json: bool) -> None:
     else:
         lines = [f"{name}: {_describe(job.task, job.result)}"]
         lines += [f"  {x['start']:g}-{x['end']:g} s: {_describe(job.task, x)}" for x in job.result.get("segments", ())]
+        if job.task == "generate":  # As the next turn takes them.
+            lines += [f"  image_ids: {ids}".replace(", ", ",") for ids in job.result.get("image_ids", ())]
         lines += [f"  warning: {warning}" for warning in job.result.get("warnings", ())]
     print(*map(printable, lines), sep="\n", flush=True)
 

@@ -1,10 +1,13 @@
 """`framequeue submit`"""
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 from framequeue.cli.output import note, print_job, printable
+from framequeue.cli.pictures import ids_input, save_pictures
 from framequeue.client import Client
 from framequeue.client.client import INPUT_FAULTS
 from framequeue.client.inputs import is_address, media_in
@@ -12,7 +15,7 @@ from framequeue.jobs.errors import JobError, SetupError
 from framequeue.jobs.job import Job
 from framequeue.jobs.request import Input
 
-Source = tuple[str, Path | Input]
+Source = tuple[str, list[Path | Input]]  # A job's name and inputs.
 
 
 def parse_params(pairs: list[str]) -> dict[str, Any]:
@@ -29,29 +32,34 @@ def parse_params(pairs: list[str]) -> dict[str, Any]:
     return params
 
 
-def gather_sources(files: list[str], texts: list[str]) -> list[Source]:
+def gather_sources(files: list[str], texts: list[str], *, together: str = "") -> list[Source]:
+    """A job for each input or, under the name `together`, one for them all."""
     sources: list[Source] = []
     for name in files:
         if is_address(name):
-            sources.append((name[:200], Input(url=name)))
+            sources.append((name[:200], [Input(url=name)]))
+        elif re.fullmatch(r"\[[-\d\s,]+\]", name) and not os.path.exists(name):  # noqa: PTH110  (it may be too long)
+            sources.append((name[:20] + "...", [ids_input(name)]))
         elif Path(name).is_dir():
-            sources += [(str(path), path) for path in media_in(Path(name))]
+            sources += [(str(path), [path]) for path in media_in(Path(name))]
         else:
-            sources.append((name, Path(name)))
-    sources += [(text[:200], Input(text=text)) for text in texts]
+            sources.append((name, [Path(name)]))
+    sources += [(text[:200], [Input(text=text)]) for text in texts]
+    if together:
+        return [(together, [given for _, inputs in sources for given in inputs])]
     if not sources:
         raise SetupError("nothing to submit: give a picture, a video, a folder that has some, an address or --text")
     return sources
 
 
 def submit_all(
-    client: Client, task: str, sources: list[Source], fields: dict[str, Any], *, wait: bool, as_json: bool
+    client: Client, task: str, sources: list[Source], fields: dict[str, Any], *, wait: bool, as_json: bool, out: Path
 ) -> bool:
     """Whether every input succeeded or, without `wait`, was accepted."""
     jobs = []
-    for name, source in sources:
+    for name, inputs in sources:
         try:
-            job = client.submit(task, source, **fields, metadata={"source": printable(name)})
+            job = client.submit(task, *inputs, **fields, metadata={"source": printable(name)})
         except JobError as error:
             if error.code not in INPUT_FAULTS:
                 hint = """; write a list as JSON, as in --param 'labels=["cat","dog"]'"""
@@ -66,6 +74,7 @@ def submit_all(
         for name, job in jobs:
             finished = _finished(client, job)
             print_job(name, finished, as_json=as_json)
+            save_pictures(client, finished, out)
             fine &= finished.status == "succeeded"
     return fine
 

@@ -38,7 +38,7 @@ class File(NamedTuple):
 
 
 def is_address(name: str) -> bool:
-    return bool(re.match(r"(?i)[a-z][a-z0-9]+://|data:", name))
+    return bool(re.match(r"(?i)[a-z][a-z0-9]+://|data:|/v1/jobs/\w+/files/", name))
 
 
 def address(given: PathName) -> str:
