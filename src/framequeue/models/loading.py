@@ -44,8 +44,8 @@ def require(entry: Entry, extra: str, *modules: str) -> None:
 
 
 def check_extras(entry: Entry) -> None:
-    """That `load_decoder` has what it needs."""
-    if not is_plain(entry):
+    """That `load_decoder` has what it needs. On Neuron a decoder does not go through it."""
+    if not is_plain(entry) and not entry.device.startswith("neuron"):
         require(entry, "quantized", *("accelerate", "bitsandbytes")[: 1 + is_quantized(entry)])
 
 
