@@ -98,10 +98,10 @@ def llama(folder, **sizes):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
 
 
-def unclip(folder, width=32, side=8):
-    blocks = {"block_out_channels": (width, 2 * width), "layers_per_block": 1, "norm_num_groups": 8}
+def unclip(folder):
+    blocks = {"block_out_channels": (32, 64), "layers_per_block": 1, "norm_num_groups": 8}
     unet = diffusers.UNet2DConditionModel(
-        sample_size=side,
+        sample_size=8,
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
         attention_head_dim=(2, 4),
@@ -138,9 +138,9 @@ def unclip(folder, width=32, side=8):
     (index := folder / "model_index.json").write_text(json.dumps(json.loads(index.read_text()) | old))
 
 
-def seed_llama(folder):
+def seed_llama(folder, **llama_sizes):
     tokenizer(folder / "tokenizer")
-    llama(folder / "llama")
+    llama(folder / "llama", **llama_sizes)
     unclip(folder / "unclip")
 
 
@@ -153,6 +153,7 @@ def catalog_table(name, folder, precision="exact", steps=2):
     sizes = "".join(f"{size} = {value}\n" for size, value in SIZES.items())
     return (
         f'[models.{name}]\nclass = "{SEED}"\nsource = "{folder / "llama"}"\nprecision = "{precision}"\n'
-        f'batch_size = 16\n[models.{name}.options]\ntokenizer = "./tokenizer"\nunclip = "unclip"\nsteps = {steps}\n'
+        f'default_for = ["generate", "tokenize", "detokenize"]\nbatch_size = 16\nmemory_gb = 0\n'
+        f'[models.{name}.options]\ntokenizer = "./tokenizer"\nunclip = "unclip"\nsteps = {steps}\n'
         f"[models.{name}.options.sizes]\n{sizes}"
     )
