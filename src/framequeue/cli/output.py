@@ -1,7 +1,6 @@
 """Jobs and models as people read them."""
 
 import json
-import logging
 import sys
 from typing import Any
 
@@ -19,11 +18,6 @@ def printable(text: str) -> str:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
-
-
-def show_logs() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
-    logging.getLogger("framequeue").setLevel(logging.INFO)
 
 
 def _label(row: dict[str, Any]) -> str:
