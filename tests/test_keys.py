@@ -42,7 +42,7 @@ def routes(operator):
 
 
 def test_every_route_with_no_key(operator):
-    for stranger in (Api(operator.base_url), with_key(operator, "other"), with_key(operator, "fq_other")):
+    for stranger in (Api(operator.base_url), with_key(operator, "other"), with_key(operator, "fq_key_other")):
         assert {x for x in routes(operator) if stranger.request(*x).status_code != 401} == OPEN_ROUTES
 
 
@@ -147,12 +147,9 @@ def test_a_batch_passes_over_the_store(operator, tmp_path):
     assert (batch["counts"]["total"], list(batch["passed_over"])) == (0, ["own_store"])
 
 
-def test_a_key_s_limits(operator):
-    queued, job = (
-        new_key(operator, "queued", max_queued=2),
-        {"task": "echo", "hardware": "neuron", "inputs": [{"text": "a"}]},
-    )
-    job["model"] = "unstaffed"
+def test_a_key_s_limits(operator, gate):
+    queued = new_key(operator, "queued", max_queued=2)
+    job = {"task": "echo", "inputs": [{"text": "a"}], "params": {"gate": str(gate.path)}}
     first, _, refused = (queued.post("/v1/jobs", json=job) for _ in range(3))
     assert (refused.status_code, refused.headers["Retry-After"], "max_queued" in refused.text) == (429, "1", True)
     queued.post(f"/v1/jobs/{first.json()['id']}/cancel")
@@ -187,7 +184,9 @@ def test_the_first_key_closes_a_keyless_service(site):
 
 def test_a_fleet_s_first_key_goes_straight_to_redis(site):
     secret = site.start_valkey().command("keys", "create", "first", "--max-rate", 50).stdout.strip()
+    site.values["key"] = secret  # As in the shell of someone who uses that key, and starts the service.
     api = with_key(site.listen("api"), secret)
+    assert api.get("/v1/keys").status_code == 403
     assert (api.get("/v1/jobs").status_code, site.command("keys", "list").stdout) == (200, "first: max_rate 50\n")
     site.command("keys", "revoke", "first")
     eventually(lambda: api.get("/v1/jobs").status_code == 401)

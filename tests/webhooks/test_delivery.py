@@ -25,13 +25,13 @@ def ended(delivery):
     return delivery["status"] != "pending"
 
 
-def test_every_way_that_a_job_ends(api, receiver):
+def test_every_way_that_a_job_ends(api, receiver, gate):
     common = {"webhook": f"{receiver.url}/hook?a=%2F+b", "metadata": {"order": "é"}}
     jobs = {
         "succeeded": api.submit("a", **common),
         "failed": api.submit(b"not a picture", **common),
-        "canceled": api.submit("a", model="unstaffed", hardware="cuda", **common),
-        "expired": api.submit("a", model="unstaffed", hardware="cuda", ttl=0.01, **common),
+        "expired": api.submit("a", model="unstaffed", ttl=0.01, **common),
+        "canceled": api.submit("a", model="unstaffed", params={"gate": str(gate.path)}, **common),
     }
     api.post(f"/v1/jobs/{jobs['canceled']['id']}/cancel")
     for status, job in jobs.items():

@@ -12,7 +12,7 @@ from starlette.types import Scope
 
 from framequeue.jobs.batch import OWNER_HEADER
 from framequeue.jobs.errors import JobError, SetupError
-from framequeue.jobs.keys import OPERATOR, Key
+from framequeue.jobs.keys import OPERATOR, SECRET_PREFIX, Key
 from framequeue.settings import Settings
 from framequeue.store.keys import Keys, StoredKey, digest
 
@@ -41,11 +41,13 @@ class Callers:
     def __init__(self, settings: Settings, keys: Keys, owner_token: str) -> None:
         self._keys = keys
         self._owner_token = owner_token.encode()
-        self._operator_digest = digest(settings.key.get_secret_value().encode()) if settings.key else None
+        # A client's key reaches this setting when its command starts the service, and must not gain by that.
+        secret = settings.key.get_secret_value() if settings.key else SECRET_PREFIX
+        self._operator_digest = None if secret.startswith(SECRET_PREFIX) else digest(secret.encode())
         self._networks = sorted(settings.keyless.items(), key=lambda pair: -pair[0].prefixlen)
         self._by_name: dict[str, StoredKey] | None = None
         self._by_digest: dict[str, StoredKey] = {}
-        self._keys_required = self._operator_digest is not None
+        self._keys_required = settings.key is not None
 
     @property
     def keyless(self) -> bool:
@@ -81,7 +83,7 @@ class Callers:
         presented = digest(given.strip().encode("latin-1")) if scheme.lower() == "bearer" else ""
         if presented == self._operator_digest:
             return THE_OPERATOR
-        if self._by_name is None or (given.strip().startswith("fq_") and presented not in self._by_digest):
+        if self._by_name is None or (given.strip().startswith(SECRET_PREFIX) and presented not in self._by_digest):
             await asyncio.to_thread(self.refresh)
         if key := self._by_digest.get(presented):
             return _unless_revoked(key)

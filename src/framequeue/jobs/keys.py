@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 # Whoever has FRAMEQUEUE_KEY, owns the data folder, or calls a service that has no keys.
 OPERATOR = "operator"
+SECRET_PREFIX = "fq_key_"  # Tells a key that was made from the operator's, which is in the same setting.
 KEY_NAME = r"[a-z0-9][a-z0-9_-]{0,62}"
 
 

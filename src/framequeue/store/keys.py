@@ -5,7 +5,7 @@ import secrets
 from datetime import UTC, datetime
 
 from framequeue.jobs.errors import JobError
-from framequeue.jobs.keys import OPERATOR, Key, KeyRequest, NewKey
+from framequeue.jobs.keys import OPERATOR, SECRET_PREFIX, Key, KeyRequest, NewKey
 from framequeue.store.records import FORMAT, Records, check_format
 
 TABLE = "fq:keys"
@@ -29,7 +29,7 @@ class Keys:
         """A key that replaces another has its jobs."""
         if request.name == OPERATOR:
             raise JobError("name_taken", f"{OPERATOR} is the name of FRAMEQUEUE_KEY; choose another")
-        key = NewKey(**dict(request), created_at=datetime.now(UTC), secret=f"fq_{secrets.token_urlsafe(32)}")
+        key = NewKey(**dict(request), created_at=datetime.now(UTC), secret=SECRET_PREFIX + secrets.token_hex(32))
         stored = StoredKey(**dict(key), digest=digest(key.secret.encode())).model_dump_json()
         if replace:
             self._redis.hset(TABLE, key.name, stored)
