@@ -38,7 +38,9 @@ def old_transformers():
 def image_variables(folder, without=()):
     """For a process with transformers 4.57 and the fake SDK, to which some packages seem not to be installed."""
     hidden = [*NOT_IN_THE_IMAGE, *without]
-    (install_sdk(folder) / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n")
+    # The image's Python is conda-forge's, which lacks that call.
+    startup = f"import os, sys\nsys.modules.update(dict.fromkeys({hidden}))\nvars(os).pop('memfd_create', None)\n"
+    (install_sdk(folder) / "sitecustomize.py").write_text(startup)
     path = [folder, SDK, old_transformers(), *filter(None, [os.getenv("PYTHONPATH")])]
     variables = {"PYTHONPATH": os.pathsep.join(map(str, path)), "FAKE_NEURON_HOST": str(folder)}
     return variables | {"PYTHONDONTWRITEBYTECODE": ""}  # Or each process would compile transformers anew.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -62,6 +63,7 @@ def test_existing_graphs_load_as_they_are_before_an_int8_decoder(chip, video_cop
     on_the_cpu = load(VIDEO, video_copy)
     trace_as_its_users_did(chip, video_copy)
     monkeypatch.delattr(chip, "trace")
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # The image has none.
     ours = load(VIDEO, video_copy, device="neuron", precision="8bit", batch_size=1)
     assert ours.backend.precisions == {"ViT": "neuron-traced", "Q-Former": "neuron-traced", "decoder": "neuron-int8"}
     shown = clip(ours, 10)

@@ -41,6 +41,8 @@ class NeuronBackend(Backend):
         if not find_spec("torch_neuronx"):
             raise SetupError(f"the device {entry.device!r} needs torch-neuronx; use the Neuron image (docs/neuron.md)")
         self.cores = count_cores(entry.device.partition(":")[2] or os.getenv("NEURON_RT_VISIBLE_CORES") or FIRST_CHIP)
+        if self.cores < 1:
+            raise SetupError(f"the device {entry.device!r} names no cores; put the lower number first")
         self.cache = settings.cache
         self.compiled = settings.cache / "neuron"
         self._entry = entry
