@@ -55,7 +55,7 @@ class NeuronBackend(Backend):
             "those of SigLIP, of the Q-Former video model, and of a plug-in's `backend.compile`"
         )
 
-    device = property(_refuse_modules)  # type: ignore[assignment]
+    device = property(_refuse_modules)
     adapt = free_memory = _refuse_modules
 
     def _tracing(self, name: str, build: Build, samples: Array) -> tuple["Tracing", list[str]]:

@@ -32,7 +32,7 @@ class Checkpoint:
 
     def _check_weights(self) -> None:
         """NxD Inference passes over a weight that is missing."""
-        found = {}
+        found: dict[str, list[int]] = {}
         for file in self._files:
             with safe_open(file, "pt") as tensors:
                 found |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118

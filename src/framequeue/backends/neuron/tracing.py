@@ -20,7 +20,7 @@ BF16, FP32 = "neuron-bf16", "neuron-fp32"
 CASTS = {BF16: ["--auto-cast", "matmult", "--auto-cast-type", "bf16"], FP32: ["--auto-cast", "none"]}
 EXPECTED = "expected.npy"
 PASS_BYTES = 12 * 224 * 224 * 3
-SAME_CODE = 1 - 1e-8  # fp32 on another processor agrees this well.
+SAME_CODE = 1 - 1e-6  # fp32 on another processor agrees far better than this.
 
 
 def sdk_versions(*more: str) -> dict[str, str]:

@@ -25,10 +25,11 @@ def traced_tower(
     backend: NeuronBackend, folder: Path, normalise: Normalise, norm: list[torch.Tensor], queries: torch.Tensor
 ) -> Forward:
     """`norm` is the weight and bias of the LayerNorm between the two, which neither graph holds."""
-    width = len(norm[0])
+    weight, bias = norm
+    width = len(weight)
 
     def seeing(vit: Callable[..., Any]) -> Graph:
-        return lambda pixels: torch.layer_norm(vit(normalise(pixels).contiguous()).float(), [width], *norm)
+        return lambda pixels: torch.layer_norm(vit(normalise(pixels).contiguous()).float(), [width], weight, bias)
 
     def asking(qformer: Callable[..., Any]) -> Graph:
         asked = queries.repeat(QFORMER_BATCH, 1, 1)
