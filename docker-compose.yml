@@ -142,7 +142,8 @@ services:
       - -master.telemetry=false
       - -master.volumeSizeLimitMB=1024
       - -volume.port=8080
-      - -volume.max=0
+      # Each bucket takes seven, which start empty. Counted from the free disk, a small one would have room for none.
+      - -volume.max=10000
       - -volume.preStopSeconds=0
     environment:
       AWS_ACCESS_KEY_ID: framequeue-store

@@ -1,12 +1,10 @@
 """The metrics of the whole service, read from Redis at each scrape."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, get_args
 
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from framequeue.jobs.workers import Hardware, QueueInfo, State, WorkerInfo
 from framequeue.store.fleet import Ended, Overview, RunningBatch
@@ -16,7 +14,7 @@ from framequeue.tasks.routing import Router
 from framequeue.tasks.scaling import workers_wanted
 
 Labels = dict[str, str]
-BATCH_BOUNDS = [2**power for power in range(8)] + [math.inf]
+BATCH_BOUNDS = [str(2.0**power) for power in range(8)] + ["+Inf"]
 
 
 def _family(kind: Literal["gauge", "counter"], name: str, about: str, rows: Iterable[tuple[Labels, float]]) -> Metric:
@@ -89,7 +87,7 @@ def _workers(workers: list[WorkerInfo]) -> Iterator[Metric]:
     sizes = HistogramMetricFamily("framequeue_batch_size", "Places filled in a batch", labels=["model", "worker"])
     for worker in workers:
         counts = worker.batch_sizes
-        buckets = [(floatToGoString(x), sum(counts[size] for size in counts if size <= x)) for x in BATCH_BOUNDS]
+        buckets = [(x, sum(counts[size] for size in counts if size <= float(x))) for x in BATCH_BOUNDS]
         sizes.add_metric([worker.model, worker.id], buckets, worker.places)
     yield sizes
 

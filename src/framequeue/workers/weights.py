@@ -15,8 +15,8 @@ WEIGHT_FILES = ("*.safetensors", "*.pth")
 
 def weights_digest(entry: Entry, cache: Path) -> str:
     """By content where there are files, so that a copy of a hub checkpoint is the same weights. Call it once loaded."""
-    parts = sorted(_file_digest(file, cache) for file in _files(entry)) or [entry.source, entry.revision]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    contents = sorted(_file_digest(file, cache) for file in _files(entry))
+    return hashlib.sha256(repr(contents or (entry.source, entry.revision)).encode()).hexdigest()[:16]
 
 
 def _files(entry: Entry) -> list[Path]:
@@ -26,8 +26,11 @@ def _files(entry: Entry) -> list[Path]:
         from huggingface_hub import snapshot_download
 
         try:
-            options = {"revision": entry.revision, "allow_patterns": WANTED_FILES, "local_files_only": True}
-            source = Path(snapshot_download(entry.source, **options))  # type: ignore[call-overload]
+            source = Path(
+                snapshot_download(
+                    entry.source, revision=entry.revision, allow_patterns=WANTED_FILES, local_files_only=True
+                )
+            )
         except (OSError, ValueError):  # A plug-in's `source` may mean anything.
             return []
     if source.is_file():

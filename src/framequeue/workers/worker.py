@@ -135,7 +135,8 @@ class Worker:
     def _look(self, pipeline: Pipeline) -> None:
         """Celery wakes a worker at once, but not while Redis is full, or while it waits to reconnect."""
         while not self._stopped.wait(self._queue.tick_seconds):
-            pipeline.drain()
+            if not self._stopping.is_set():
+                pipeline.drain()
 
     def _keep(self) -> None:
         while True:
