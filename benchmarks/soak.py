@@ -57,7 +57,7 @@ async def soak(rig, minutes):
     parts = defaultdict(lambda: defaultdict(list))
     async with Load.on(rig.url, seed=1) as load:
         await until_ready(rig, load)
-        tasks = [asyncio.create_task(load.keep_sending(RATE)), asyncio.create_task(abandon_uploads(load))]
+        tasks = [asyncio.create_task(load.keep_sending(RATE, 1)), asyncio.create_task(abandon_uploads(load))]
         began = time.monotonic()
         while (share := (time.monotonic() - began) / (60 * minutes)) < 1:
             for name, value in (found := await asyncio.to_thread(sample, rig)).items():

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from tests.chaos.accounting import account_for_batches, account_for_jobs, settle
+from tests.chaos.accounting import account_for_batches, account_for_jobs, count_endings, settle
 from tests.chaos.disks import get_own_mounts, mounted
 from tests.chaos.faults import FAULTS, Faults, schedule
 from tests.chaos.load import Load, until, until_ready
@@ -56,6 +56,7 @@ async def run(options, rig):
     rig.use_store(s3, proxy.url)
     rig.roles.append(Role(rig, "worker-spared", "worker", "--model", "spared"))
     rig.run_roles()
+    endings = count_endings(rig.settings)
     colours = fill(rig.inputs, BATCH_INPUTS)
     async with Load.on(rig.url, options.seed) as load:
         long = load.send(model="spared", hold=True)
@@ -67,7 +68,7 @@ async def run(options, rig):
         rig.journal.release(EVERY_JOB)
         long_seconds = time.time() - start.began
         await settle(load)
-        broken = await account_for_jobs(load, rig.journal)
+        broken = await account_for_jobs(load, rig.journal, endings)
         broken["batches with a wrong output"] = await account_for_batches(load, s3, batches, colours)
     if (runs := len(rig.journal.runs(long.name))) != 1:
         rig.problems.append(f"the long job ran {runs} times")
@@ -76,6 +77,7 @@ async def run(options, rig):
     tickets = load.tickets.values()
     print(f"\n{sum(bool(x.id) for x in tickets)} jobs and {len(batches)} batches met {brought.total()} faults.")
     print(f"{sum(len(rig.journal.runs(x.name)) > 1 for x in tickets)} jobs ran more than once.")
+    print(f"Redis was heard to end {len(endings)}.")
     print(f"{sum(bool(x.deliveries) for x in tickets)} had webhooks. Answers by status: {dict(load.answers)}.")
     print(f"Runs of a job that lasted {long_seconds:.0f} s: {runs}.")
     for what, seconds in sorted(faults.seconds.items()):

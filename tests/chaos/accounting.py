@@ -1,15 +1,34 @@
 """What became of every job and batch that the service accepted."""
 
 import asyncio
+import threading
+import time
 from collections import Counter
 from contextlib import suppress
 
 import orjson
+from redis import RedisError
 
+from framequeue.store.records import Records
 from tests.chaos.load import until
 
 READERS = 16
 PATIENCE_SECONDS = 300  # Longer than a job's retries.
+
+
+def count_endings(settings):
+    """By id, how often Redis announces a job's end from now on. It announces each in the step that makes it."""
+    records, endings = Records(settings), Counter()
+
+    def listen():
+        while True:
+            with suppress(RedisError):
+                for ids in records.listen("fq:finished"):
+                    endings.update(ids or ())
+            time.sleep(0.1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return endings
 
 
 async def settle(load):
@@ -22,13 +41,17 @@ async def settle(load):
 async def _read_again(load):
     """Gives the names of the accepted jobs that the service no longer has, or that have not ended."""
     unread, lost = (ticket for ticket in load.tickets.values() if ticket.id), []
+    patience = PATIENCE_SECONDS
 
     async def read():
+        nonlocal patience
         for ticket in unread:
-            if (job := (await load.ask("GET", f"/v1/jobs/{ticket.id}")).body).get("finished_at"):
+            answer = await load.ask("GET", f"/v1/jobs/{ticket.id}", headers={"Prefer": f"wait={patience}"})
+            if (job := answer.body).get("finished_at"):
                 ticket.told(job)
             else:
                 lost.append(f"{ticket.name}: {job.get('status')}")
+                patience = 0
 
     await asyncio.gather(*(read() for _ in range(READERS)))
     return lost
@@ -50,14 +73,14 @@ def _wrongly_ended(ticket):
     return None if "'crashed'" in (ticket.wrong or "") else "it should have failed as crashed"
 
 
-async def account_for_jobs(load, journal):
+async def account_for_jobs(load, journal, endings):
     """For each way in which the promise can be broken, the jobs that show it."""
     lost, copies, tickets = await _read_again(load), await _copies(load), load.tickets.values()
     return {
         "never accepted": [x.name for x in tickets if not x.id],
         "lost": lost,
         "made twice": [name for name, count in copies.items() if count > 1],
-        "with two results": [x.name for x in tickets if len(x.runs) > 1 or len(x.statuses) > 1],
+        "with two results": [x.name for x in tickets if len(x.runs) > 1 or len(x.statuses) > 1 or endings[x.id] > 1],
         "with a result from no run of theirs": [
             x.name for x in tickets if x.runs - {run.id for run in journal.runs(x.name)}
         ],

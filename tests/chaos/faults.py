@@ -57,7 +57,7 @@ class Faults:
     def _timed(self, what, seconds, limit):
         if not self.overlapping:
             self.seconds[what].append(seconds)
-            self._check(seconds <= limit, f"{what} took {seconds:.1f} s")
+            self._check(seconds <= limit, f"it took {seconds:.1f} s to {what}")
 
     async def _run(self, ticket, number):
         await until(lambda: len(self._journal.runs(ticket.name)) >= number, f"run {number} of {ticket.name}")
@@ -76,7 +76,7 @@ class Faults:
     async def _expect_refusals(self, kind, when):
         answers = await self._answers(kind)
         self._check(all(x.status == 503 for x in answers), f"{when}, the API answered {[x.status for x in answers]}")
-        self._timed(f"a 503 {when}", max(x.seconds for x in answers), REFUSAL_SECONDS)
+        self._timed(f"answer 503 {when}", max(x.seconds for x in answers), REFUSAL_SECONDS)
 
     async def _busy_child(self, module):
         """One that has just done a job, and so is not still loading."""
@@ -94,7 +94,7 @@ class Faults:
         self._worker(runs[0]).kill()
         killed = time.time()
         again = [await self._run(x, 2) for x, run in zip(tickets, runs, strict=True) if run.worker == runs[0].worker]
-        self._timed("a dead worker's jobs running again", max(run.began for run in again) - killed, RECOVERY_SECONDS)
+        self._timed("run a dead worker's jobs again", max(run.began for run in again) - killed, RECOVERY_SECONDS)
         await self._release(*tickets)
 
     @fault(None)
@@ -212,8 +212,10 @@ class Faults:
             refusals = asyncio.create_task(self._expect_refusals("file", "while the store is stalled"))
             await asyncio.sleep(1)
             if not self.overlapping:
-                slowest = max(answer.seconds for answer in await self._answers("text"))
-                self._timed("accepting text while the store is stalled", slowest, REFUSAL_SECONDS)
+                await self._run(self._load.send("large"), 1)
+                began, texts = time.monotonic(), [self._load.send() for _ in range(PROBES)]
+                await until(lambda: all(ticket.done for ticket in texts), "jobs that need no store")
+                self._timed("finish text jobs while the store is stalled", time.monotonic() - began, REFUSAL_SECONDS)
             await refusals
 
     @fault("store")

@@ -15,10 +15,11 @@ from aiohttp import web
 
 from tests.support.inputs import picture
 
-MOST_IN_FLIGHT = 400
+MOST_IN_FLIGHT = 200
 LARGE = 70_000  # A result of this size goes to the store.
 SHARES = {"text": 93, "file": 4, "upload": 1, "large": 2}
 WEBHOOK_SHARE = 0.1
+FOLLOWED_SHARE = 0.2  # The rest are read only at the end, which spares the cores.
 
 
 class Answer(NamedTuple):
@@ -85,23 +86,24 @@ class Load:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2, pause + 0.5)
 
-    def send(self, kind="text", model="witness", webhook=False, **params):
+    def send(self, kind="text", model="witness", webhook=False, followed=True, **params):
         """Submits a job and follows it to its end, in the background."""
         name = f"job{len(self.tickets)}"
         shows = [len(self.tickets) % 256, 7, 7] if kind in ("file", "upload") else name
         params |= {"name": name} | ({"padding": LARGE} if kind == "large" else {})
         ticket = self.tickets[name] = Ticket(name, kind, params, webhook, shows)
-        self._tasks.add(task := asyncio.create_task(self._follow(ticket, model)))
+        self._tasks.add(task := asyncio.create_task(self._follow(ticket, model, followed)))
         task.add_done_callback(self._tasks.discard)
         return ticket
 
-    async def keep_sending(self, rate):
+    async def keep_sending(self, rate, followed_share=FOLLOWED_SHARE):
         """Makes up for no time that an outage has cost."""
         while True:
             await asyncio.sleep(0.1)
             room = max(0, MOST_IN_FLIGHT - len(self._tasks))
             for kind in self._chance.choices(list(SHARES), list(SHARES.values()), k=min(room, round(rate / 10))):
-                self.send(kind, webhook=self._chance.random() < WEBHOOK_SHARE)
+                webhook, followed = (self._chance.random() < share for share in (WEBHOOK_SHARE, followed_share))
+                self.send(kind, webhook=webhook, followed=followed)
 
     async def upload(self, data):
         """Gives the file's address."""
@@ -112,7 +114,7 @@ class Load:
                     if reply.ok:
                         return upload["url"]
 
-    async def _follow(self, ticket, model):
+    async def _follow(self, ticket, model, followed):
         def heard(answer):
             ticket.first_answer = ticket.first_answer or answer._replace(body={})
 
@@ -131,9 +133,9 @@ class Load:
             body = {"json": job | {"inputs": [{"text": ticket.name}]}}
         answer = await self.ask("POST", "/v1/jobs", headers={"Idempotency-Key": ticket.name}, heard=heard, **body)
         ticket.id = answer.body.get("id")
-        while answer.status < 400 and not answer.body["finished_at"]:
+        while followed and answer.status < 400 and not answer.body["finished_at"]:
             answer = await self.ask("GET", f"/v1/jobs/{ticket.id}", headers={"Prefer": "wait=30"})
-        if answer.status < 400:
+        if answer.body.get("finished_at"):
             ticket.told(answer.body)
         ticket.done = True
 
@@ -148,7 +150,7 @@ class Load:
     @asynccontextmanager
     async def on(cls, url, seed):
         connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=150)) as session:
+        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=400)) as session:
             load = cls(url, seed, session)
             await (runner := web.ServerRunner(web.Server(load._receive, access_log=None))).setup()
             await web.TCPSite(runner, "127.0.0.1", 0).start()

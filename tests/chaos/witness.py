@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from framequeue.jobs.errors import PassingError
 from framequeue.models import Model, Params, Unfinished
 
-STEP_SECONDS = 0.03
+STEP_SECONDS = 0.1
 EVERY_JOB = "all"
 
 
