@@ -87,11 +87,11 @@ def tokenizer(folder):
     torch.save({name.removeprefix(vit): x for name, x in weights.items() if vit in name}, folder / "eva_vit_g.pth")
 
 
-def llama(folder, **sizes):
-    """In a pickled shard. It ends, and starts a picture, often enough for a test to see it."""
+def llama(folder, eagerness=1.6, **sizes):
+    """In a pickled shard. `eagerness` is to end and to start a picture: by default, enough for a test to see."""
     model = scrambled(hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=END + 1, **GROUPED | ENDS | sizes)))
     model.lm_head.weight.data[3:259] *= 0.5  # Lone bytes are no text.
-    model.lm_head.weight.data[[START, ENDS["eos_token_id"]]] *= 1.6
+    model.lm_head.weight.data[[START, ENDS["eos_token_id"]]] *= eagerness
     model.config.save_pretrained(folder)
     torch.save(weights := model.state_dict(), folder / (shard := "pytorch_model-00001-of-00001.bin"))
     index = {"metadata": {}, "weight_map": dict.fromkeys(weights, shard)}
@@ -138,9 +138,9 @@ def unclip(folder):
     (index := folder / "model_index.json").write_text(json.dumps(json.loads(index.read_text()) | old))
 
 
-def seed_llama(folder, **llama_sizes):
+def seed_llama(folder, **for_llama):
     tokenizer(folder / "tokenizer")
-    llama(folder / "llama", **llama_sizes)
+    llama(folder / "llama", **for_llama)
     unclip(folder / "unclip")
 
 
@@ -149,7 +149,7 @@ def options(folder, **changes):
 
 
 def catalog_table(name, folder, precision="exact", steps=2):
-    """For a catalog file in `folder`."""
+    """For a catalog file in `folder`, from which the options' paths start."""
     sizes = "".join(f"{size} = {value}\n" for size, value in SIZES.items())
     return (
         f'[models.{name}]\nclass = "{SEED}"\nsource = "{folder / "llama"}"\nprecision = "{precision}"\n'

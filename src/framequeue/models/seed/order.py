@@ -39,6 +39,6 @@ class Order:
             return Unfinished(self.text)
         if self.wanted is None:
             return self.result
-        if not (self.result or any(self.images)):
+        if not (self.result or any(self.images)):  # It has no text, and so nothing to show.
             return JobError("model_error", self.warnings[0])
         return self.result | {"images": self.images, "warnings": self.warnings}

@@ -17,16 +17,16 @@ class Placement:
     @contextmanager
     def at_work(self) -> Iterator[None]:
         """Offloaded modules are put back whatever happens, a move that fails half way included."""
-        try:
-            if self._offload:
-                self._move(self.device)
-            with torch.inference_mode():
+        # Weights that were copied in inference mode could be used in that mode only.
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                if self._offload:
+                    self._move(self.device)
                 yield
-        finally:
-            if self._offload:
-                self._move("cpu")
-                torch.cuda.empty_cache()
+            finally:
+                if self._offload:
+                    self._move("cpu")
+                    torch.cuda.empty_cache()
 
-    @torch.inference_mode(False)  # Or the weights' copies could be used in that mode only.
     def _move(self, device: str) -> None:
         self._modules.to(device)
