@@ -149,6 +149,6 @@ def _as_job_error(error: Exception) -> JobError:
     if isinstance(error, JobError):
         return error
     if isinstance(error, OSError | sqlite3.OperationalError):
-        return JobError("dispatcher_error", f"the dispatcher's temporary files failed: {error}")
+        return PassingError("dispatcher_error", f"the dispatcher's temporary files failed: {error}")
     log.error("a batch failed in the dispatcher", exc_info=error)
     return JobError("dispatcher_error", f"the dispatcher failed with {error!r}; its log has more")
