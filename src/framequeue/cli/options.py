@@ -13,7 +13,7 @@ Url = Annotated[str | None, Option(help="The service (FRAMEQUEUE_URL). By defaul
 Key = Annotated[str | None, Option(help="The service's key (FRAMEQUEUE_KEY).")]
 Data = Annotated[Path | None, Option(help="The folder that holds jobs and uploads (FRAMEQUEUE_DATA).")]
 Json = Annotated[bool, Option("--json", help="Print a line of JSON for each item.")]
-Host = Annotated[str, Option(help="Any address but loopback needs FRAMEQUEUE_KEY.")]
+Host = Annotated[str, Option(help="Any address but loopback needs a key.")]
 Port = Annotated[int, Option(min=0, max=65535)]
 Allow = Annotated[
     list[Path] | None, Option(exists=True, file_okay=False, help="A folder that callers may name as a file: address.")

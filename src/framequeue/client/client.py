@@ -201,6 +201,9 @@ class Client:
         with ExitStack() as opened:
             given = [self._prepare(source, opened, once) for source in sources] + [Input(text=x) for x in texts]
             if any(isinstance(x, File) for x in given):
+                if len(sources) == 1 and isinstance(sources[0], str | os.PathLike):
+                    name = Path(sources[0]).name.encode(errors="replace").decode()
+                    fields.setdefault("metadata", {"source": name})  # For a webhook's receiver and the dashboard.
                 form = [(name, (None, x if isinstance(x, str) else to_json(x))) for name, x in fields.items()]
                 files = [
                     ("file", (f"file{x.ending}", x.content)) if isinstance(x, File) else ("inputs", (None, to_json(x)))

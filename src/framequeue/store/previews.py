@@ -37,8 +37,9 @@ async def order_preview(settings: Settings, order: Order) -> bytes:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 while not (message := await channel.get_message(timeout=1)) or message["type"] != "message":
                     if message and message["type"] == "subscribe":  # Only now can the answer not be missed.
-                        placing = client.pipeline().rpush(ORDERS, order.model_dump_json())
-                        await placing.ltrim(ORDERS, -MAX_ORDERS, -1).expire(ORDERS, PATIENCE_SECONDS).execute()
+                        placing: Any = client.pipeline()
+                        placing.rpush(ORDERS, order.model_dump_json()).ltrim(ORDERS, -MAX_ORDERS, -1)
+                        await placing.expire(ORDERS, PATIENCE_SECONDS).execute()
         except TimeoutError:
             cause = "the file is too slow to read, or no `framequeue dispatcher` is running"
             raise JobError("no_thumbnail", f"no thumbnail came in {PATIENCE_SECONDS} s: {cause}") from None

@@ -37,7 +37,12 @@ function progress({ counts, pending, listed }) {
 
 function pace({ history, step_seconds: step }) {
   if (history.length < 2) return null;
-  const points = history.map((inputs, at) => [at / (history.length - 1), (60 * inputs) / step]);
+  // A running mean, since inputs end a whole model's batch at a time.
+  const reach = Math.ceil(history.length / 12);
+  const points = history.map((_, at) => {
+    const near = history.slice(Math.max(0, at - reach), at + reach + 1);
+    return [at / (history.length - 1), (60 * near.reduce((a, b) => a + b)) / (step * near.length)];
+  });
   const drawn = plot("Inputs a minute since it began", [{ colour: "series0", points }], ["start", duration(history.length * step)]);
   return h("div", h("small", "Inputs a minute"), drawn);
 }

@@ -5,11 +5,12 @@ import { h } from "./dom.js";
 import { address, clock, duration } from "./format.js";
 import { action, badge, empty, listing, table } from "./widgets.js";
 
-const answer = (attempt) => attempt.error ?? `${attempt.status} ${attempt.reply}`;
-
 function tries({ tries, try_count: count }) {
   if (!count) return h("span.soft", "none yet");
-  const lines = tries.toReversed().map((x) => [h("dt", clock(x.at)), h("dd", `${answer(x)} (${duration(x.seconds)})`)]);
+  const lines = tries.toReversed().map(({ at, status, seconds, error, reply }) => [
+    h("dt", clock(at)),
+    h("dd", `${status ?? "no answer"}, in ${duration(seconds)}`, h("small.clipped", { title: reply }, error ?? reply)),
+  ]);
   const last = tries.at(-1);
   return h("details", h("summary", `${count}, the last ${last.status ? `answered ${last.status}` : "with no answer"}`), h("dl.segments", lines));
 }

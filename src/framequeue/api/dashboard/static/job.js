@@ -10,18 +10,23 @@ const SHOWN_INPUTS = 8;
 
 export const jobPath = (id) => `v1/jobs/${encodeURIComponent(id)}`;
 
-export function inputName({ url, text, frames }) {
+/** The client and the Try page say in `metadata.source` which file a job was sent. */
+export function inputName(job, inputs, index) {
+  const { url, text, frames } = inputs[index];
+  const { source } = job.metadata;
+  if (url && inputs.length === 1 && typeof source === "string") return address(source);
   return text ?? (url ? address(url) : frames ? `${frames.length} frames` : "a picture's ids");
 }
 
 export const hasPicture = (input) => Boolean(input?.url || input?.frames);
 
-function inputView(job, input, index) {
-  if (!hasPicture(input)) return h("blockquote", inputName(input));
+function inputView(job, inputs, index) {
+  const name = inputName(job, inputs, index);
+  if (!hasPicture(inputs[index])) return h("blockquote", name);
   const { kind, width, height, duration: seconds } = job.media[index] ?? {};
   const about = kind && [kind, `${width} × ${height}`, seconds && duration(seconds)].filter(Boolean).join(", ");
   const shown = picture(`${jobPath(job.id)}/thumbnail?input=${index}&size=640`, `Input ${index + 1}`);
-  return h("figure", shown, h("figcaption", h("small", inputName(input)), h("small", about)));
+  return h("figure", shown, h("figcaption", h("small", name), h("small", about)));
 }
 
 function outcome(job, draft) {
@@ -33,12 +38,13 @@ function outcome(job, draft) {
 
 function view(job, asked, draft) {
   const cancel = !job.finished_at && action("Cancel", () => post(`${jobPath(job.id)}/cancel`));
-  const inputs = asked.inputs.slice(0, SHOWN_INPUTS).map((input, index) => inputView(job, input, index));
+  const inputs = asked.inputs.slice(0, SHOWN_INPUTS).map((_, index) => inputView(job, asked.inputs, index));
+  const question = typeof asked.params.prompt === "string" && h("blockquote", asked.params.prompt);
   return [
     h(
       "section.card.stack",
       h("div.row", h("h2", `${job.task} with ${job.model}`), h("span", { role: "status" }, badge(job.status)), cancel),
-      h("div.job", inputs.length > 0 && h("div.gallery", inputs), h("div.stack", outcome(job, draft))),
+      h("div.job", inputs.length > 0 && h("div.gallery", inputs), h("div.stack", question, outcome(job, draft))),
     ),
     h(
       "section.card.stack",

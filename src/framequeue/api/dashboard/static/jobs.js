@@ -12,13 +12,11 @@ const STATUSES = ["queued", "running", "succeeded", "failed", "canceled", "expir
 const inputCell = (job) =>
   later("span.input", job.id, async () => {
     const { inputs, params } = await get(`${jobPath(job.id)}/request`);
-    const [first] = inputs;
-    const given = typeof job.metadata.source === "string" ? job.metadata.source : first && inputName(first);
-    const shown = hasPicture(first);
-    return [
-      shown ? picture(`${jobPath(job.id)}/thumbnail?size=160`, "") : h("span.picture.words", { "aria-hidden": "true" }, "Aa"),
-      h("span.clipped", shown ? fileName(given) : given ?? params.prompt, inputs.length > 1 && ` and ${inputs.length - 1} more`),
-    ];
+    const name = inputs.length ? inputName(job, inputs, 0) : params.prompt;
+    const more = inputs.length > 1 && ` and ${inputs.length - 1} more`;
+    return hasPicture(inputs[0])
+      ? [picture(`${jobPath(job.id)}/thumbnail?size=160`, ""), h("span.clipped", fileName(name), more)]
+      : [h("span.picture", { "aria-hidden": "true" }, "Aa"), h("span.clipped", name, more)];
   });
 
 function resultCell(job) {

@@ -46,10 +46,11 @@ function plots(models) {
     .filter((name) => samples.some(({ values }) => values.get(name)?.some(Boolean)))
     .map((name, index) => ({ name, colour: `series${index % COLOURS}` }));
   const cards = PLOTS.map(([title, unit, value], index) => {
-    const lines = active.map(({ name, colour }) => ({
-      colour,
-      points: samples.map(({ at, values }) => [1 - (now - at) / seconds, values.get(name)?.[index] ?? 0]),
-    }));
+    // Stacked, so that the top is the total and no line hides another.
+    const lines = active.map(({ colour }, place) => {
+      const stacked = (values) => sum(active.slice(0, place + 1), ({ name }) => values.get(name)?.[index] ?? 0);
+      return { colour, points: samples.map(({ at, values }) => [1 - (now - at) / seconds, stacked(values)]) };
+    }).reverse();
     const total = count(sum(models, value));
     return h(
       "section.card",

@@ -17,11 +17,12 @@ export function plot(label, lines, [left, right]) {
     const d = `M${placed.join("L")}`;
     return [h(`path.area.${colour}`, { d: `${d}V100H${100 * points[0][0]}Z` }), h(`path.line.${colour}`, { d })];
   });
+  const grid = h("path.grid", { d: "M0,0H100M0,50H100M0,100H100" });
   return h(
     "div.plot",
     { role: "img", "aria-label": label },
     h("div.scale", [top, top / 2, 0].map((value) => h("span", count(value)))),
-    h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, h("path.grid", { d: "M0,0H100M0,50H100M0,100H100" }), shapes),
+    h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, shapes, grid),
     h("div.axis", h("span", left), h("span", right)),
   );
 }

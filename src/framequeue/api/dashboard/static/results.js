@@ -15,7 +15,10 @@ export const json = (value) => h("pre", JSON.stringify(value, null, 2).slice(0, 
 
 export function resultLine({ text, labels, embeddings, scores, images, ...rest }) {
   if (text && typeof text === "string") return text;
-  if (isRanking(labels)) return labels[0].slice(0, 3).map((x) => `${x.label} ${percent(x.score)}`).join(", ");
+  if (isRanking(labels)) {
+    const likely = labels[0].slice(0, 3).filter((x, place) => !place || x.score >= 0.01);
+    return likely.map((x) => `${x.label} ${percent(x.score)}`).join(", ");
+  }
   if (isVectors(embeddings)) return `${embeddings.length} × ${embeddings[0].length} numbers`;
   if (isScores(scores)) return byLogprob(scores).map((x) => `${x.continuation} ${x.logprob.toFixed(2)}`).join(", ");
   if (images?.length) return `${images.length} picture(s)`;

@@ -23,7 +23,8 @@ function matchView({ uri, score, start, end }) {
     h(
       "figcaption",
       h("b.clipped", { title: path }, fileName(path)),
-      h("small", `cosine ${score.toFixed(3)}`, start !== null && `, ${span({ start, end })}`),
+      h("small", `cosine ${score.toFixed(3)}`),
+      start !== null && h("span.moment", span({ start, end })),
     ),
   );
 }

@@ -59,7 +59,7 @@ export const picture = (path, alt, options) =>
     blobImage(await (await request(path, options)).blob(), alt),
   );
 
-export const blobImage = (blob, alt) =>
+const blobImage = (blob, alt) =>
   h("img", { src: URL.createObjectURL(blob), alt, onload: (event) => URL.revokeObjectURL(event.target.src) });
 
 /** A button for a request, which may be refused. */
