@@ -105,7 +105,7 @@ def upload(service: Connection, file: File, once: str | None = None) -> Input | 
     granted = service.request("POST", "/v1/uploads", headers=headers).json()
     target = granted["upload_url"]
     # Behind a proxy, the API does not know the scheme and the prefix by which we reach it.
-    if own := re.search(r"/v1/uploads/\w+\?signature=.*", target):
+    if own := re.search(r"/v1/uploads/[\w.-]+\?signature=.*", target):
         target = service.location.url.rstrip("/") + own[0]
     length = {"Content-Length": str(file.size)}
     file.content.seek(0)

@@ -1,6 +1,7 @@
 // Building and updating elements. Strings only ever become text nodes or attribute values.
 
 const SVG_TAGS = new Set(["svg", "path"]);
+const USERS_OWN = new Set(["open", "aria-busy"]); // What a click has set, and a refresh must leave.
 
 const nodes = (children) =>
   children
@@ -53,7 +54,7 @@ function assimilate(old, node) {
   } else if (!old.fillsItself) {
     for (const name of new Set([...old.getAttributeNames(), ...node.getAttributeNames()])) {
       const value = node.getAttribute(name);
-      if (name === "open" || value === old.getAttribute(name)) continue;
+      if (USERS_OWN.has(name) || value === old.getAttribute(name)) continue;
       if (name === "style") old.style.cssText = node.style.cssText;
       else if (value === null) old.removeAttribute(name);
       else old.setAttribute(name, value);

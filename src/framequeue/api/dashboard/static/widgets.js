@@ -65,15 +65,13 @@ const blobImage = (blob, alt) =>
 /** A button for a request, which may be refused. */
 export function action(label, act) {
   async function onclick({ currentTarget: button }) {
-    if (button.acting) return;
-    button.acting = true;
+    if (button.hasAttribute("aria-busy")) return;
     button.setAttribute("aria-busy", "true");
     try {
       await act();
     } catch (error) {
       alert(error.message);
     }
-    button.acting = false;
     button.removeAttribute("aria-busy");
   }
   return h("button", { type: "button", onclick }, label);
