@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from redis import RedisError
 
@@ -25,6 +26,15 @@ def failed(error: JobError) -> tuple[Ending, bytes]:
     return "retry" if isinstance(error, PassingError) else "failed", failure(error)
 
 
+def _unfinished(attempt: Attempt, error: Exception) -> tuple[Ending, bytes]:
+    return failed(model_fault(error, f"job {attempt.claim.id}: its result could not be finished"))
+
+
+def _call_each(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
 class Ledger:
     def __init__(self, queue: Queue, window: int, committed: Callable[[list[Outcome]], None] = lambda _: None) -> None:
         self.window = window
@@ -35,6 +45,8 @@ class Ledger:
         self._changed = threading.Condition()
         self._held: dict[Claim, Attempt] = {}
         self._commits: Grouper[tuple[Attempt, Ending, bytes]] = Grouper(self._commit)
+        # In a thread of its own, so that a stalled store holds up only the results that need it.
+        self._store_work: Grouper[Callable[[], None]] = Grouper(_call_each)
 
     @property
     def spare(self) -> int:
@@ -83,15 +95,16 @@ class Ledger:
         self.wait_for_room(self.window, patience)
         with self._changed:
             self.end(*((attempt, "released", b"") for attempt in self._held.values()))
-        self._commits.close(patience)
+            self._changed.wait_for(lambda: not self._held, patience)
 
     def _commit(self, group: list[tuple[Attempt, Ending, bytes]]) -> None:
         outcomes = [
-            Outcome(
-                attempt.claim, *(self._succeed(attempt) if ending == "succeeded" else (ending, body)), attempt.timings
-            )
+            Outcome(attempt.claim, *ready, attempt.timings)
             for attempt, ending, body in group
+            if (ready := self._succeed(attempt) if ending == "succeeded" else (ending, body))
         ]
+        if not outcomes:
+            return
         while True:
             try:
                 unused = self._queue.records.commit(outcomes)
@@ -102,17 +115,35 @@ class Ledger:
         with self._changed:
             for outcome in outcomes:
                 del self._held[outcome.claim]
+            self._changed.notify_all()
         self._committed(outcomes)
-        for pointer in unused:
-            with suppress(JobError):
-                delete_result(self._queue.blobs, pointer)
+        if unused:
+            self._store_work.add(*(partial(self._discard, pointer) for pointer in unused))
 
-    def _succeed(self, attempt: Attempt) -> tuple[Ending, bytes]:
+    def _succeed(self, attempt: Attempt) -> tuple[Ending, bytes] | None:
+        """None for a result that goes to the store first. It takes room meanwhile, so that they cannot pile up."""
         try:
             outcome, pictures = attempt.outcome()
-            if len(outcome) <= LARGEST_RESULT_IN_REDIS and not any(map(has_pictures, attempt.results.values())):
-                return "succeeded", outcome
-            claim = attempt.claim
-            return "stored", put_result(self._queue.blobs, claim.id, claim.token, outcome, pictures).encode()
         except Exception as error:
-            return failed(model_fault(error, f"job {attempt.claim.id}: its result could not be finished"))
+            return _unfinished(attempt, error)
+        if len(outcome) <= LARGEST_RESULT_IN_REDIS and not any(map(has_pictures, attempt.results.values())):
+            return "succeeded", outcome
+        with self._changed:
+            self.room -= attempt.claim.cost
+        self._store_work.add(partial(self._store, attempt, outcome, pictures))
+        return None
+
+    def _store(self, attempt: Attempt, outcome: bytes, pictures: list[bytes]) -> None:
+        claim = attempt.claim
+        try:
+            pointer = put_result(self._queue.blobs, claim.id, claim.token, outcome, pictures)
+            self._commits.add((attempt, "stored", pointer.encode()))
+        except Exception as error:
+            self._commits.add((attempt, *_unfinished(attempt, error)))
+        with self._changed:
+            self.room += claim.cost
+            self._changed.notify_all()
+
+    def _discard(self, pointer: str) -> None:
+        with suppress(JobError):
+            delete_result(self._queue.blobs, pointer)
