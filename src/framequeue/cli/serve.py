@@ -18,11 +18,13 @@ from framequeue.cli.supervisor import Supervisor
 from framequeue.cli.valkey import Valkey
 from framequeue.client.local import Notice, setup_digest, withdraw
 from framequeue.logs import show_logs
+from framequeue.jobs.errors import SetupError
 from framequeue.settings import Settings
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
+RESTART_SECONDS = 2
 LOOPBACK = [ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1")]
 
 
@@ -71,7 +73,11 @@ def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervis
     activity, was_keyless = service.activity, service.callers.keyless
     try:
         while not server.should_exit:
-            valkey.keep_running()
+            try:
+                valkey.keep_running()
+            except (SetupError, OSError) as error:  # On a full disk it ends at its first write.
+                log.warning("%s", error)
+                time.sleep(RESTART_SECONDS)
             if was_keyless and not service.callers.keyless:
                 log.info("there are keys now, so the roles start again without the right to reach loopback")
                 was_keyless = False
