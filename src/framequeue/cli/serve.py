@@ -17,8 +17,8 @@ from framequeue.cli import local
 from framequeue.cli.supervisor import Supervisor
 from framequeue.cli.valkey import Valkey
 from framequeue.client.local import Notice, setup_digest, withdraw
-from framequeue.logs import show_logs
 from framequeue.jobs.errors import SetupError
+from framequeue.logs import show_logs
 from framequeue.settings import Settings
 
 log = logging.getLogger(__name__)
