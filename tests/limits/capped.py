@@ -21,7 +21,7 @@ class Capped(Site):
     def serve(self, *models):
         api = self.start_valkey().listen("api")
         for model in models:
-            self.worker(api, model, 120)
+            self.worker(api, model, 600)
         return api
 
     def processes(self):

@@ -3,7 +3,14 @@
 import orjson
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from redis.exceptions import OutOfMemoryError
 
 from framequeue.jobs.job import new_id
@@ -43,6 +50,12 @@ class Machine(RuleBasedStateMachine):
         self.accepted, self.first_with_key, self.final = {}, {}, {}
         self.claims, self.holders = [], {}
 
+    @initialize(jobs=st.integers(0, 6))
+    def start_with_work_in_hand(self, jobs):
+        for _ in range(jobs):
+            self.submit("live", 1, 0, "", "", "", 1)
+        self.claim(WINDOW // 2)
+
     @rule(
         priority=st.sampled_from(["live", "bulk"]),
         cost=st.sampled_from([1, 1, 3, 20]),
@@ -76,7 +89,9 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.claims)
     @rule(number=any_one, ending=st.sampled_from(list(ENDINGS)), times=twice)
     def commit(self, number, ending, times):
-        claim = pick(self.claims, number)
+        self.end_attempt(pick(self.claims, number), ending, times)
+
+    def end_attempt(self, claim, ending, times):
         body = orjson.dumps({"code": "x", "message": claim.token})
         for _ in range(times):
             before = self.records.get(claim.id)
@@ -95,8 +110,8 @@ class Machine(RuleBasedStateMachine):
         assert self.records.renew(self.claims) == [x for x in self.claims if self.holders.get(x.id) != x]
 
     @precondition(lambda self: self.holders)
-    @rule(number=any_one, renewed=st.booleans(), taken_over=st.booleans())
-    def lease_lapses(self, number, renewed, taken_over):
+    @rule(number=any_one, renewed=st.booleans(), taken_over=st.booleans(), late=st.sampled_from([None, *ENDINGS]))
+    def lease_lapses(self, number, renewed, taken_over, late):
         claim = pick(self.holders.values(), number)
         self.make_due("fq:leases", claim.id)
         if renewed:
@@ -106,6 +121,8 @@ class Machine(RuleBasedStateMachine):
         self.records.sweep(reap=True)
         if taken_over:
             self.claim(WINDOW)
+        if late:
+            self.end_attempt(claim, late, 1)
 
     @rule(index=st.sampled_from(["fq:delayed", "fq:deadlines"]))
     def time_passes(self, index):
