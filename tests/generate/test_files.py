@@ -48,9 +48,9 @@ def test_the_pictures_of_an_attempt_that_lost_are_never_served_and_are_removed(s
     stray = {"Bucket": "pictures", "Key": f"swatches/results/{job['id']}.0123.0.png"}
     service.store.client.put_object(**stray, Body=picture(BLUE))
     gate.open()
-    api.run(picture(RED), task="swatch")  # Commits go in order.
+    api.run(picture(RED), task="swatch")  # Results are stored in order.
     assert api.get(f"/v1/jobs/{job['id']}/files/0.png").status_code == 404
-    assert service.store.keys(f"swatches/results/{job['id']}") == {stray["Key"]}
+    eventually(lambda: service.store.keys(f"swatches/results/{job['id']}") == {stray["Key"]})
 
 
 def test_a_batchs_row_holds_the_picture_itself(service):
