@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from framequeue.catalog import load_catalog
-from framequeue.models.image_text.processing import DESCRIBE
+from framequeue.models.image_text.model import DESCRIBE
 from tests.captions.files import shown_whole
 from tests.captions.reference import ImageText
 from tests.support.inputs import REAL_MEDIA
