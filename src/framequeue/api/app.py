@@ -51,6 +51,8 @@ def create_app(service: Service) -> FastAPI:
         responses=DOCUMENTED,
         docs_url=None,  # The dashboard shows the document, with nothing from a CDN.
         redoc_url=None,
+        # Its traces would hold signed addresses, and looking for a collector costs every request.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service

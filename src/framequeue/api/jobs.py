@@ -72,9 +72,10 @@ async def submit_job(
     request: Request, service: Served, prefer: Prefer = None, idempotency_key: IdempotencyKey = None
 ) -> Response:
     async with service.intake() as intake:
-        id = await service.submit(await read_job_request(request, intake), intake, idempotency_key)
+        id, record = await service.accept(await read_job_request(request, intake), intake, idempotency_key)
     wait = _wait_seconds(prefer)
-    record = await service.record(id, wait)
+    if wait or record is None:
+        record = await service.record(id, wait)
     status = 200 if wait and not unfinished(record) else 202
     return Response(await service.view(id, record), status, {"Location": f"/v1/jobs/{id}"}, JSON)
 

@@ -98,4 +98,4 @@ async def submit_notification(wanted: Annotated[Subscription, Query()], request:
         )
         once = f"s3\n{hashlib.sha256(job.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]}"
         jobs.append(new_job(new_id(), job, model, params, [], for_key(service.key.name, once)))
-    return Submitted(jobs=await asyncio.gather(*map(service.enqueue, jobs)))
+    return Submitted(jobs=[accepted.id for accepted in await asyncio.gather(*map(service.enqueue, jobs))])

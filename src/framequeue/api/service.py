@@ -5,7 +5,7 @@ import copy
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import orjson
@@ -24,12 +24,13 @@ from framequeue.jobs.keys import OPERATOR, Key
 from framequeue.jobs.request import JobRequest
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
+from framequeue.store.fleet import Overview
 from framequeue.store.networks import check_webhook
 from framequeue.store.records import NewJob, Record, for_key
 from framequeue.store.results import PICTURE_ADDRESS, read_picture
 from framequeue.store.sources import scheme
 from framequeue.tasks import views
-from framequeue.tasks.queue import Queue
+from framequeue.tasks.queue import Accepted, Queue
 from framequeue.tasks.routing import Router
 from framequeue.tasks.submission import new_job
 
@@ -47,8 +48,10 @@ def no_such_job(id: str) -> JobError:
 
 @dataclass
 class _Workers:
-    announced: list[WorkerInfo] = field(default_factory=list)
-    read_at: float = -WORKERS_FRESH_SECONDS
+    """One reading serves every request for a moment."""
+
+    reading: asyncio.Task[Overview] | None = None
+    began: float = 0
 
 
 class Service:
@@ -86,6 +89,9 @@ class Service:
 
     async def submit(self, request: JobRequest, intake: Intake, once: str | None = None) -> str:
         """Gives the job's id, once it is on disk."""
+        return (await self.accept(request, intake, once)).id
+
+    async def accept(self, request: JobRequest, intake: Intake, once: str | None) -> Accepted:
         model, params = self.router.route(request)
         if request.webhook:
             check_webhook(request.webhook, self.settings.allow_networks)
@@ -99,14 +105,14 @@ class Service:
         job = new_job(intake.id, request, model, params, intake.files, for_key(self.key.name, once))
         intake.keep = True  # If Redis's answer is lost, the job may exist all the same.
         try:
-            id = await self.enqueue(job)
+            accepted = await self.enqueue(job)
         except JobError:
             intake.keep = False
             raise
-        intake.keep = id == intake.id
-        return id
+        intake.keep = accepted.id == intake.id
+        return accepted
 
-    async def enqueue(self, job: NewJob) -> str:
+    async def enqueue(self, job: NewJob) -> Accepted:
         limit = self.key.max_queued or self.settings.max_queued
         job = job._replace(key=self.key.name, max_queued=limit, service_url=self.url if job.webhook else "")
         return await asyncio.wrap_future(self.queue.submit(job))
@@ -166,10 +172,13 @@ class Service:
             await asyncio.to_thread(self.queue.jobs.delete, self.key.name, id)
 
     async def workers(self) -> list[WorkerInfo]:
-        if time.monotonic() - self._workers.read_at > WORKERS_FRESH_SECONDS:
-            self._workers.announced = (await asyncio.to_thread(self.queue.fleet.overview)).workers
-            self._workers.read_at = time.monotonic()
-        return self._workers.announced
+        shared = self._workers
+        if shared.reading is None or (
+            shared.reading.done() and time.monotonic() > shared.began + WORKERS_FRESH_SECONDS
+        ):
+            shared.reading = asyncio.create_task(asyncio.to_thread(self.queue.fleet.overview))
+            shared.began = time.monotonic()
+        return (await asyncio.shield(shared.reading)).workers
 
     async def outcome(self, record: Record) -> bytes:
         if "pointer" not in record:

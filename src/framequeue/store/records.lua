@@ -195,9 +195,10 @@ end
 local operations = {}
 
 -- Gives, for each job, the id that stands for it, 'reused' if its idempotency key is another request's,
--- or 'full' if its key may queue no more; then the models whose workers need waking.
+-- or 'full' if its key may queue no more; then the models whose workers need waking; and the time of creation,
+-- which is 0 if this is the same call again after a lost reply.
 function operations.submit()
-  local ids, models, asleep = {}, {}, {}
+  local ids, models, asleep, created = {}, {}, {}, now
   while more() do
     local id, task, model, priority, cost, ttl = take(), take(), take(), take(), take(), tonumber(take())
     local spec, metadata, blobs, once, digest = take(), take(), take(), take(), take()
@@ -206,7 +207,8 @@ function operations.submit()
     local first, first_digest, archived = string.match(earlier, '(%w+):(%w+)(.*)')
     if first and (archived ~= '' or call('EXISTS', job(first)) == 1) then
       id = first_digest == digest and first or 'reused'
-    elseif call('EXISTS', job(id)) == 1 then  -- The same call again, after a lost reply.
+    elseif call('EXISTS', job(id)) == 1 then
+      created = 0
     elseif tonumber(call('HGET', 'fq:unfinished', key) or 0) >= max_queued then
       id = 'full'
     else
@@ -231,7 +233,7 @@ function operations.submit()
     call('SADD', 'fq:models', model)
     if needs_waking(model) then asleep[#asleep + 1] = model end
   end
-  return {ids, asleep}
+  return {ids, asleep, created}
 end
 
 -- Takes jobs, in order, while their cost fits in `room`. One that must run alone costs the whole window;

@@ -49,6 +49,12 @@ class NewJob(NamedTuple):
     webhook: str = ""
     service_url: str = ""  # Where its webhook's receiver can fetch a large result.
 
+    def as_queued(self, created: int) -> Record:
+        """The fields of its new record that a client is shown."""
+        texts = {"task": self.task, "model": self.model.partition("@")[0], "queue": self.model}
+        texts |= {"status": "queued", "priority": self.priority, "attempts": "0", "created": str(created)}
+        return {name: text.encode() for name, text in texts.items()} | {"metadata": self.metadata}
+
 
 class Claim(NamedTuple):
     id: str
@@ -152,10 +158,10 @@ class Records:
             self._check_fitness()
         return (self._admitting_script if arguments[0] in ADMISSIONS else self._script)(args=arguments)
 
-    def submit(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[str]]:
-        """The id that stands for each job (or "reused", or "full"), and the models to wake."""
-        ids, asleep = self.run("submit", *(value for job in jobs for value in job))
-        return names(ids), names(asleep)
+    def submit(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[str], int]:
+        """The id that stands for each job (or "reused", or "full"), the models to wake, and the time if it is known."""
+        ids, asleep, created = self.run("submit", *(value for job in jobs for value in job))
+        return names(ids), names(asleep), created
 
     def claim(
         self, model: str, room: int, window: int, spare: int = 0, hardware: str | None = None, weights: str = ""

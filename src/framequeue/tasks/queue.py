@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import cached_property
+from typing import NamedTuple
 
 from redis import RedisError
 
@@ -16,13 +17,18 @@ from framequeue.store.batches import Batches
 from framequeue.store.fleet import Fleet
 from framequeue.store.jobs import Jobs
 from framequeue.store.keys import Keys
-from framequeue.store.records import NewJob, Records
+from framequeue.store.records import NewJob, Record, Records
 from framequeue.store.sources import Sources, open_blobs
 from framequeue.store.webhooks import Webhooks
 from framequeue.tasks.app import DRAIN, celery_app, queue_name
 from framequeue.tasks.grouping import Grouper
 
 log = logging.getLogger(__name__)
+
+
+class Accepted(NamedTuple):
+    id: str  # The job's own, or that of the first job with its idempotency key.
+    record: Record | None  # If it is new.
 
 
 class Queue:
@@ -40,20 +46,20 @@ class Queue:
         self.tick_seconds = min(1, settings.lease_seconds / 5)
         self.swept_at = time.monotonic()
 
-    def submit(self, job: NewJob) -> Future[str]:
-        """Resolves once the job is on disk, to its id or that of the first job with its idempotency key."""
-        future: Future[str] = Future()
+    def submit(self, job: NewJob) -> Future[Accepted]:
+        """Resolves once the job is on disk."""
+        future: Future[Accepted] = Future()
         future.set_running_or_notify_cancel()  # A caller that hangs up must not cancel it under the writer.
         self._submissions.add((job, future))
         return future
 
     @cached_property
-    def _submissions(self) -> Grouper[tuple[NewJob, Future[str]]]:
+    def _submissions(self) -> Grouper[tuple[NewJob, Future[Accepted]]]:
         return Grouper(self._write)
 
-    def _write(self, group: list[tuple[NewJob, Future[str]]]) -> None:
+    def _write(self, group: list[tuple[NewJob, Future[Accepted]]]) -> None:
         try:
-            ids, asleep = self.records.submit([job for job, _ in group])
+            ids, asleep, created = self.records.submit([job for job, _ in group])
         except Exception as error:
             for _, future in group:
                 future.set_exception(error)
@@ -67,7 +73,7 @@ class Queue:
                 message = f"this key may have {job.max_queued} unfinished jobs (max_queued); wait for some to end"
                 future.set_exception(JobError("too_many_jobs", message))
             else:
-                future.set_result(id)
+                future.set_result(Accepted(id, job.as_queued(created) if created and id == job.id else None))
 
     def wake(self, models: Iterable[str]) -> None:
         for model in models:
