@@ -16,7 +16,7 @@ import transformers
 
 from framequeue.backends.cpu import machine
 from framequeue.catalog import Entry, load_catalog
-from framequeue.models.image_text.processing import DESCRIBE
+from framequeue.models.image_text.model import DESCRIBE
 from tests.captions.files import shown_whole
 from tests.captions.reference import ImageText
 from tests.support.servers import Api, Site, eventually
