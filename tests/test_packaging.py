@@ -34,7 +34,7 @@ def python(code, **variables):
     [
         ("from tests.test_openapi import document; document()", [*RUNTIMES, "av", "PIL"]),
         (
-            "import framequeue.cli.main, framequeue.cli.submit, framequeue.cli.batch",
+            "import framequeue.cli.main, framequeue.cli.submit, framequeue.cli.batch, framequeue.cli.checks",
             [*RUNTIMES, *SERVICE, "numpy", "PIL"],
         ),
         ("import framequeue.workers.worker", [*RUNTIMES, "av", "fastapi"]),
@@ -70,6 +70,7 @@ def test_installed_outside_the_checkout(site, origin):
     # The dependencies are borrowed. The checkout is not, since a folder added this way has its .pth files ignored.
     (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
+    assert list(home.glob("lib/*/site-packages/framequeue/api/dashboard/static/app.js"))
     draw("a red circle").save(site.folder / "shape.jpg")
     del site.values["catalog"]
     command = [home / "bin" / "framequeue", "submit", "classify", "shape.jpg", "--json"]

@@ -78,10 +78,13 @@ class Connection:
             else:
                 away_since = away_since or time.monotonic()
                 deadline = away_since + OUTAGE_PATIENCE_SECONDS
-            if not (self._reached and self._patient) or time.monotonic() + pause > deadline:
+            if not self._patient or time.monotonic() + pause > deadline:
                 raise fault
-            if status or not self._moved():
-                time.sleep(pause * random.uniform(1, 1.25))  # Clients that were refused together come back apart.
+            if status is None and self._moved():  # A local service that had left is back, on another port.
+                continue
+            if not self._reached:
+                raise fault
+            time.sleep(pause * random.uniform(1, 1.25))  # Clients that were refused together come back apart.
 
     def _moved(self) -> bool:
         before, self.location = self.location, self._locate()

@@ -71,7 +71,7 @@ export const post = (path, options) => get(path, { method: "POST", ...options })
 export async function* events(path, signal) {
   const reader = (await request(path, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
   let [rest, name] = ["", ""];
-  for (let chunk; !(chunk = await reader.read()).done; ) {
+  for (let chunk; !(chunk = await reader.read()).done;) {
     const lines = (rest + chunk.value).split("\n");
     rest = lines.pop();
     for (const line of lines) {

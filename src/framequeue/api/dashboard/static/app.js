@@ -29,7 +29,12 @@ async function showPage(event) {
   const name = PAGES.has(named) ? named : location.pathname.endsWith("/docs") ? "api" : "overview";
   const [title, , draw] = PAGES.get(name);
   const link = ([page, [label, d]]) =>
-    h("a", { href: `#/${page}`, "aria-current": page === name && "page" }, h("svg", { viewBox: "0 0 20 20", "aria-hidden": "true" }, h("path", { d })), label);
+    h(
+      "a",
+      { href: `#/${page}`, "aria-current": page === name && "page" },
+      h("svg", { viewBox: "0 0 20 20", "aria-hidden": "true" }, h("path", { d })),
+      label,
+    );
   update(document.querySelector("nav"), [...PAGES].map(link));
   document.title = `${title} · framequeue`;
 

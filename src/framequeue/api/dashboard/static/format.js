@@ -4,7 +4,8 @@ export const count = (number) => number.toLocaleString("en", { maximumFractionDi
 
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
-export const rate = (perSecond) => (perSecond && perSecond < 1 ? `${count(60 * perSecond)}/min` : `${count(perSecond)}/s`);
+export const rate = (perSecond) =>
+  perSecond && perSecond < 1 ? `${count(60 * perSecond)}/min` : `${count(perSecond)}/s`;
 
 export function duration(seconds) {
   if (seconds < 1) return `${count(1000 * seconds)} ms`;

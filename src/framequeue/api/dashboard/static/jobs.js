@@ -20,7 +20,8 @@ const inputCell = (job) =>
   });
 
 function resultCell(job) {
-  if (job.status !== "succeeded") return h("span.clipped", { class: job.error ? "bad" : "soft" }, job.error?.message ?? job.waiting);
+  if (job.status !== "succeeded")
+    return h("span.clipped", { class: job.error ? "bad" : "soft" }, job.error?.message ?? job.waiting);
   return later("span.clipped", job.id, async () => resultLine((await get(jobPath(job.id))).result));
 }
 
@@ -32,7 +33,10 @@ const row = (job) =>
     h("td.tight", h("a", { href: `#/jobs/${job.id}` }, job.task), h("small", job.model)),
     h("td", badge(job.status)),
     h("td.wide", resultCell(job)),
-    h("td", h("span.gauge", stages(job.timings, { legend: false }), job.timings.total > 0 && duration(job.timings.total))),
+    h(
+      "td",
+      h("span.gauge", stages(job.timings, { legend: false }), job.timings.total > 0 && duration(job.timings.total)),
+    ),
     h("td.tight.soft", clock(job.created_at)),
   );
 

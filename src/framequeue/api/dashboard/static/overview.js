@@ -47,10 +47,12 @@ function plots(models) {
     .map((name, index) => ({ name, colour: `series${index % COLOURS}` }));
   const cards = PLOTS.map(([title, unit, value], index) => {
     // Stacked, so that the top is the total and no line hides another.
-    const lines = active.map(({ colour }, place) => {
-      const stacked = (values) => sum(active.slice(0, place + 1), ({ name }) => values.get(name)?.[index] ?? 0);
-      return { colour, points: samples.map(({ at, values }) => [1 - (now - at) / seconds, stacked(values)]) };
-    }).reverse();
+    const lines = active
+      .map(({ colour }, place) => {
+        const stacked = (values) => sum(active.slice(0, place + 1), ({ name }) => values.get(name)?.[index] ?? 0);
+        return { colour, points: samples.map(({ at, values }) => [1 - (now - at) / seconds, stacked(values)]) };
+      })
+      .reverse();
     const total = count(sum(models, value));
     return h(
       "section.card",
@@ -59,7 +61,13 @@ function plots(models) {
       plot(`${title} by model, now ${total} ${unit}`, lines, [`${duration(seconds)} ago`, "now"]),
     );
   });
-  return [h("div.columns", cards), h("p.legend", active.map(({ name, colour }) => h(`span.${colour}`, name)))];
+  return [
+    h("div.columns", cards),
+    h(
+      "p.legend",
+      active.map(({ name, colour }) => h(`span.${colour}`, name)),
+    ),
+  ];
 }
 
 const workerRow = (worker) =>
@@ -80,7 +88,10 @@ const modelRow = (model) =>
     "tr",
     { key: model.name },
     h("td", h("b", model.name)),
-    h("td", model.tasks.map((task) => h("span.tag", { class: model.default_for.includes(task) && "chosen" }, task))),
+    h(
+      "td",
+      model.tasks.map((task) => h("span.tag", { class: model.default_for.includes(task) && "chosen" }, task)),
+    ),
     h("td", model.workers.length || h("span.soft", "none")),
     h("td", count(model.queued)),
     h("td", model.queued ? duration(Math.max(0, ...model.queues.map((queue) => queue.age))) : h("span.soft", "–")),

@@ -21,7 +21,10 @@ export function plot(label, lines, [left, right]) {
   return h(
     "div.plot",
     { role: "img", "aria-label": label },
-    h("div.scale", [top, top / 2, 0].map((value) => h("span", count(value)))),
+    h(
+      "div.scale",
+      [top, top / 2, 0].map((value) => h("span", count(value))),
+    ),
     h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, shapes, grid),
     h("div.axis", h("span", left), h("span", right)),
   );

@@ -20,13 +20,19 @@ export function resultLine({ text, labels, embeddings, scores, images, ...rest }
     return likely.map((x) => `${x.label} ${percent(x.score)}`).join(", ");
   }
   if (isVectors(embeddings)) return `${embeddings.length} × ${embeddings[0].length} numbers`;
-  if (isScores(scores)) return byLogprob(scores).map((x) => `${x.continuation} ${x.logprob.toFixed(2)}`).join(", ");
+  if (isScores(scores))
+    return byLogprob(scores)
+      .map((x) => `${x.continuation} ${x.logprob.toFixed(2)}`)
+      .join(", ");
   if (images?.length) return `${images.length} picture(s)`;
   return JSON.stringify({ text, labels, embeddings, scores, ...rest }).slice(0, 200);
 }
 
 const bars = (rows) =>
-  h("div.bars", rows.slice(0, SHOWN_LABELS).map(([name, share, words]) => [h("span", name), meter(share), h("span.soft", words)]));
+  h(
+    "div.bars",
+    rows.slice(0, SHOWN_LABELS).map(([name, share, words]) => [h("span", name), meter(share), h("span.soft", words)]),
+  );
 
 function ranking(labels) {
   const peak = (x) => (typeof x.peak_time === "number" ? `, clearest at ${timestamp(x.peak_time)}` : "");
@@ -38,7 +44,11 @@ function vector(numbers) {
   const most = Math.max(...shown.map(Math.abs)) || 1;
   const d = shown.map((x, at) => `M${at + 0.5},0V${(-x / most).toFixed(3)}`).join("");
   return [
-    h("svg.vector", { viewBox: `0 -1 ${shown.length} 2`, preserveAspectRatio: "none", "aria-hidden": "true" }, h("path", { d })),
+    h(
+      "svg.vector",
+      { viewBox: `0 -1 ${shown.length} 2`, preserveAspectRatio: "none", "aria-hidden": "true" },
+      h("path", { d }),
+    ),
     h("small", `The first ${shown.length} of ${numbers.length} numbers`),
   ];
 }
@@ -51,7 +61,8 @@ function madePicture(url) {
 export function resultView(result) {
   const { text, labels, embeddings, scores, images, segments, warnings } = result;
   const views = [
-    typeof text === "string" && h("p.answer", text, result.finish_reason === "length" && h("span.soft", " (cut short)")),
+    typeof text === "string" &&
+      h("p.answer", text, result.finish_reason === "length" && h("span.soft", " (cut short)")),
     isRanking(labels) && labels.map(ranking),
     isVectors(embeddings) && embeddings.slice(0, 4).map(vector),
     isScores(scores) && bars(byLogprob(scores).map((x) => [x.continuation, Math.exp(x.logprob), x.logprob.toFixed(2)])),

@@ -11,7 +11,10 @@ const MATCHES = 24;
 
 const dataAddress = (file) =>
   new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
+    const reader = Object.assign(new FileReader(), {
+      onload: () => resolve(reader.result),
+      onerror: () => reject(reader.error),
+    });
     reader.readAsDataURL(file);
   });
 
@@ -32,10 +35,17 @@ function matchView({ uri, score, start, end }) {
 export async function search({ id, signal }) {
   const indexes = (await get("v1/batches?limit=200", { signal })).batches.filter(isSearchable);
   if (!indexes.length) {
-    return empty("There is nothing to search yet. Make an index with ", h("code", "framequeue batch FOLDER --task embed --out index"), ".");
+    return empty(
+      "There is nothing to search yet. Make an index with ",
+      h("code", "framequeue batch FOLDER --task embed --out index"),
+      ".",
+    );
   }
   const outs = [...new Set(indexes.map((batch) => batch.out))];
-  const out = h("select", outs.map((value) => h("option", { value }, address(value))));
+  const out = h(
+    "select",
+    outs.map((value) => h("option", { value }, address(value))),
+  );
   out.value = indexes.find((batch) => batch.id === id)?.out ?? outs[0];
   const text = h("input", { type: "search", required: true, placeholder: "a red bird" });
   const found = h("div");
@@ -47,7 +57,10 @@ export async function search({ id, signal }) {
     status.textContent = "Searching… The model may have to load first.";
     let [shown, words] = [null, ""];
     try {
-      const { matches } = await post("v1/search", { json: { out: out.value, query: await query, limit: MATCHES }, signal });
+      const { matches } = await post("v1/search", {
+        json: { out: out.value, query: await query, limit: MATCHES },
+        signal,
+      });
       [shown, words] = [h("div.matches", matches.map(matchView)), `The ${matches.length} best matches`];
     } catch (error) {
       const refused = error.code === "input_refused" && out.value.startsWith("file:");
@@ -71,6 +84,13 @@ export async function search({ id, signal }) {
   }
 
   const drop = dropZone("Or by a picture", { signal, onchoose });
-  const form = h("form.card.searching", { onsubmit }, field("Index", out), field("Look for", text), h("button.primary", "Search"), drop.element);
+  const form = h(
+    "form.card.searching",
+    { onsubmit },
+    field("Index", out),
+    field("Look for", text),
+    h("button.primary", "Search"),
+    drop.element,
+  );
   return [form, status, found];
 }

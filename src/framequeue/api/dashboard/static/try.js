@@ -16,7 +16,11 @@ const FIELDS = {
 };
 const LISTS = ["labels", "continuations"];
 
-const list = (text) => text.split(text.includes("\n") ? "\n" : ",").map((x) => x.trim()).filter(Boolean);
+const list = (text) =>
+  text
+    .split(text.includes("\n") ? "\n" : ",")
+    .map((x) => x.trim())
+    .filter(Boolean);
 
 function moreParams(text) {
   try {
@@ -44,7 +48,11 @@ export async function tryModel({ signal }) {
     model.replaceChildren(...options(able.map((x) => x.name)));
     model.value = able.find((x) => x.default_for.includes(task.value)).name;
     const own = Object.entries(FIELDS[task.value] ?? {});
-    fields.replaceChildren(...own.map(([name, [label, hint]]) => field(label, h("textarea", { name, rows: 3, required: LISTS.includes(name) }), hint)));
+    fields.replaceChildren(
+      ...own.map(([name, [label, hint]]) =>
+        field(label, h("textarea", { name, rows: 3, required: LISTS.includes(name) }), hint),
+      ),
+    );
   }
 
   function request() {

@@ -27,12 +27,25 @@ export const table = (headings, rows) =>
   h(
     "div.card.flush",
     { tabindex: 0, role: "region", "aria-label": headings.join(", ") },
-    h("table", h("thead", h("tr", headings.map((x) => h("th", { scope: "col" }, x)))), h("tbody", rows)),
+    h(
+      "table",
+      h(
+        "thead",
+        h(
+          "tr",
+          headings.map((x) => h("th", { scope: "col" }, x)),
+        ),
+      ),
+      h("tbody", rows),
+    ),
   );
 
 /** The pairs whose value is not empty. */
 export const facts = (pairs) =>
-  h("dl.facts", Object.entries(pairs).map(([name, value]) => value && h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    Object.entries(pairs).map(([name, value]) => value && h("div", h("dt", name), h("dd", value))),
+  );
 
 export const meter = (share) => h("span.meter", h("span", { style: `width: ${100 * share}%` }));
 
@@ -45,7 +58,11 @@ export function stages(seconds, { legend = true } = {}) {
   const label = spent.map(words).join(", ");
   return [
     h("span.meter.stages", { role: "img", "aria-label": label || "not started", title: label }, parts),
-    legend && h("p.legend", spent.map((stage) => h(`span.${stage}`, words(stage)))),
+    legend &&
+      h(
+        "p.legend",
+        spent.map((stage) => h(`span.${stage}`, words(stage))),
+      ),
   ];
 }
 
@@ -118,5 +135,12 @@ export function listing(path, filters, signal, draw) {
     return [draw(reply, refresh), (reply.next || cursors.length > 0) && h("p.row.end", { key: "pages" }, newer, older)];
   }
   const refresh = live(place, signal, page, () => following.checked);
-  return [h("div.row.filters", selects.map((x) => h("label", x.name, x)), h("label", following, "live")), place];
+  return [
+    h(
+      "div.row.filters",
+      selects.map((x) => h("label", x.name, x)),
+      h("label", following, "live"),
+    ),
+    place,
+  ];
 }
