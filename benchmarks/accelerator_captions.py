@@ -18,7 +18,7 @@ import transformers
 from framequeue.backends.devices import pin_gpu
 from framequeue.catalog import load_catalog
 from framequeue.models import Frames, Unfinished, sample_pictures
-from framequeue.models.image_text.processing import DESCRIBE
+from framequeue.models.image_text.model import DESCRIBE
 from framequeue.models.weights import checkpoint_folder
 from tests.captions.driving import load, prepare
 from tests.captions.reference import ImageText
