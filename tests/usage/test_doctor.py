@@ -52,7 +52,7 @@ def test_a_services_faults(site, service):
 
 
 def test_help_imports_nothing_heavy():
-    heavy = ["pydantic_settings", "httpx", "rich", "numpy", "redis", "framequeue.client"]
+    heavy = ["pydantic", "httpx", "rich", "numpy", "redis", "framequeue.client"]
     code = f"import sys; sys.modules.update(dict.fromkeys({heavy})); import framequeue.__main__"
     for command in ([], ["submit"], ["keys", "create"]):
         printed = subprocess.check_output([sys.executable, "-c", code, *command, "--help"], text=True)

@@ -34,24 +34,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer(
     help="A fast, self-hosted job queue for vision models.",
+    epilog="framequeue --version prints the version.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"framequeue {version('framequeue')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _common(version: Annotated[bool, Option("--version", callback=_print_version, help="Print it.")] = False) -> None:
-    pass
 
 
 @app.command()
@@ -337,7 +325,25 @@ def frames(
         raise typer.Exit(1)
 
 
+def _quick_answer(words: list[str]) -> str | None:
+    """For `--version` and `COMMAND --help`. typer loads pydantic to parse a line, which would double their time."""
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        return f"framequeue {version('framequeue')}"
+    if words[-1:] != ["--help"]:
+        return None
+    command: Any = typer.main.get_command(app)
+    for name in words[:-1]:
+        if not (command := getattr(command, "commands", {}).get(name)):
+            return None
+    return str(command.get_help(typer.Context(command, info_name=" ".join(["framequeue", *words[:-1]]))))
+
+
 def main() -> None:
+    if answer := _quick_answer(sys.argv[1:]):
+        print(answer)
+        return
     try:
         app(prog_name="framequeue")
     except ModuleNotFoundError as error:
