@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=100_000, help="at least this many")
     parser.add_argument("--faults", type=int, default=100, help="at least this many")
     parser.add_argument("--rate", type=float, default=300, help="jobs a second")
-    parser.add_argument("--calm", type=float, default=3, help="the most seconds between rounds of faults")
+    parser.add_argument("--calm", type=float, default=2, help="the most seconds between rounds of faults")
     parser.add_argument("--overlap", type=float, default=0.5, help="how likely a fault is to bring a second")
     parser.add_argument("--lease", type=float, default=10, help="in seconds; faults last up to one and a half")
     parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS), metavar="FAULT")
