@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from kombu import Queue as WakeUps
 from redis import RedisError
 
 from framequeue.backends.cpu.machine import cores
@@ -121,6 +122,8 @@ class Worker:
             pipeline.drain()
 
         app.task(drain, name=DRAIN, shared=False)
+        for name in self._queues:  # A list needs no declaring, and a full Redis would refuse it.
+            app.amqp.queues.add(WakeUps(queue_name(name), no_declare=True))
         # `solo`: while `drain` waits for room it takes no more wake-ups, which leaves them to idle workers.
         app.WorkController(
             hostname=self._info.id,
