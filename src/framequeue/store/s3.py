@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, cast
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from botocore.handlers import add_expect_header
 from pydantic import SecretStr
 
 from framequeue.jobs.errors import JobError, PassingError
@@ -33,7 +34,7 @@ def _connect(
         # Servers other than AWS's reject or mis-store the checksum trailers that boto3 sends by default.
         request_checksum_calculation="when_required",
     )
-    return boto3.session.Session().client(
+    client = boto3.session.Session().client(
         "s3",
         endpoint_url=endpoint,
         region_name=region,
@@ -41,6 +42,9 @@ def _connect(
         aws_secret_access_key=secret and secret.get_secret_value(),
         config=config,
     )
+    # botocore spins for ever if a connection breaks inside the answer to `Expect: 100-continue`.
+    client.meta.events.unregister("before-call.s3", add_expect_header)
+    return client
 
 
 def store_client(settings: Settings, endpoint: str | None = None) -> Any:
