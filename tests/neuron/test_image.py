@@ -1,6 +1,7 @@
 """The commands as the Neuron image runs them, on transformers 4.57, against the CPU on transformers 5."""
 
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from tests.support.servers import Site, eventually
 
 ROOT = Path(__file__).parents[2]
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
+NOT_MODEL_CODE = ["boto3", "botocore", "celery", "kombu", "redis", "prometheus_client", "httpx", "typer"]
 CATALOG = """
 [models.tiny]
 class = "framequeue.models.siglip:Siglip"
@@ -83,10 +85,18 @@ def test_workers_serve_what_was_compiled_ahead(host, video_folder):
     assert {folder: folder.stat().st_ino for folder in folders} == host.compiled
 
 
-def test_the_host_check_needs_only_the_model_code(host, tmp_path):
+def test_the_host_check_imports_only_the_model_code(tmp_path):
+    modules = "benchmarks.accelerator, framequeue.workers.model_process, framequeue.workers.decoder_process"
+    variables = os.environ | image_variables(tmp_path, NOT_MODEL_CODE)
+    subprocess.run([sys.executable, "-c", f"import {modules}"], env=variables, cwd=ROOT, check=True)
+
+
+@pytest.mark.slow
+def test_the_host_check_passes_with_only_the_model_code(host, tmp_path):
     (tmp_path / "photo.jpg").write_bytes(saved(sample_pictures((640, 480), 1)[0], "JPEG"))
-    absent = ["boto3", "botocore", "celery", "kombu", "redis", "prometheus_client", "httpx", "typer"]
-    variables = host.environment | image_variables(tmp_path / "image", absent) | {"NEURON_RT_VISIBLE_CORES": "0-1"}
+    variables = (
+        host.environment | image_variables(tmp_path / "image", NOT_MODEL_CODE) | {"NEURON_RT_VISIBLE_CORES": "0-1"}
+    )
     command = [sys.executable, "-m", "benchmarks.accelerator", "--device", "neuron", "--model", "tiny"]
     command += ["--photos", tmp_path, "--seconds", "0.01"]
     ended = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
