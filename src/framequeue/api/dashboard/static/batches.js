@@ -20,7 +20,7 @@ function controls(batch, refresh) {
     "retry",
   ];
   return [
-    action(label, () => steer(verb)),
+    verb === "retry" && !batch.finished_at ? h("span.soft", "saving its output") : action(label, () => steer(verb)),
     verb !== "retry" && action("Cancel", cancel),
     isSearchable(batch) && h("a.button", { href: `#/search/${batch.id}` }, "Search"),
   ];
