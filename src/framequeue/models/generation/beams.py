@@ -46,7 +46,7 @@ class Beams:
             self.forks = []
             return self._ended[0].result
         self._follow(growing[:count])
-        contenders = [x.tokens for x in (*growing[:count], *self._ended[:1])]
+        contenders = [x.tokens for x in growing[:count]] + [x.tokens for x in self._ended[:1]]
         return self._rules.reply(list(os.path.commonprefix(contenders)))  # noqa: RUF071  (not paths)
 
     def _branches(self, logits: torch.Tensor) -> list[Branch]:

@@ -117,7 +117,7 @@ class SeedLlama(Captioner):
             return
         codes = []
         with self._encoder_placement.at_work():
-            for pixels in torch.from_numpy(np.concatenate([x for _, x in unseen])).split(self.entry.batch_size):
+            for pixels in torch.split(torch.from_numpy(np.concatenate([x for _, x in unseen])), self.entry.batch_size):
                 codes += self._encoder(pixels.to(self._encoder_placement.device)).flatten().tolist()
                 self._alive()
         places = ((prompt, slot) for prompt, _ in unseen for slot in prompt.slots)

@@ -25,12 +25,13 @@ FILES = ["*.json", "tokenizer/*", *(f"{part}/*model.safetensors" for part in PAR
 
 def load_pipeline(folder: Path, dtype: torch.dtype) -> Any:
     """Its parts load one by one, since the pipeline's own loader lets weights be missing."""
-    diffusers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    diffusers.utils.logging.disable_progress_bar()
     parts = {name: load_pretrained(kind, folder / name, dtype=dtype) for name, kind in PARTS.items()}
     # Given vectors, the pipeline asks its image encoder, which has 600 million weights, only for a number type.
     unused = transformers.CLIPVisionConfig(hidden_size=12, num_hidden_layers=0)
     parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(unused)
-    pipeline = diffusers.StableUnCLIPImg2ImgPipeline.from_pretrained(folder, feature_extractor=None, **parts)
+    unclip: Any = diffusers.StableUnCLIPImg2ImgPipeline
+    pipeline = unclip.from_pretrained(folder, feature_extractor=None, **parts)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from transformers.models.blip_2.modeling_blip_2 import Blip2EncoderLayer
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from framequeue.jobs.errors import SetupError
 from framequeue.models.pixels import Normalise
@@ -36,7 +36,7 @@ RENAMES = {
 
 
 def _blocks(width: int, heads: int, mlp_width: int, **more: Any) -> Any:
-    sizes = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": mlp_width}
+    sizes: dict[str, Any] = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": mlp_width}
     return transformers.Blip2VisionConfig(**sizes | more | {"attn_implementation": "sdpa"})
 
 

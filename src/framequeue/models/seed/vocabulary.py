@@ -49,7 +49,8 @@ class Vocabulary(Wording):
 
     def prompt(self, texts: list[str], pictures: Sequence[Frames | ImageIds]) -> Prompt:
         """A picture stands between each two texts. The codes of one that has only pixels are left as slots."""
-        ids, slots = [self.tokenizer.bos_token_id], []
+        ids = [self.tokenizer.bos_token_id]
+        slots: list[int] = []
         for text, picture in zip(texts, pictures, strict=False):
             ids += [*self._encode(text), self._start]
             if isinstance(picture, Frames):
