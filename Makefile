@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py "$$SRC" "$$LABELS"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow' -n 2 --dist loadgroup
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest

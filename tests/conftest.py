@@ -10,6 +10,24 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in [name for name in os.environ if name.startswith("FRAMEQUEUE_")]:
     del os.environ[name]  # The tests must never reach a developer's own service.
 
+# Two lanes run side by side: these, which compute with torch and share tuned models, and the rest, which mostly wait.
+COMPUTING = (
+    "captions/",
+    "siglip/",
+    "generate/",
+    "neuron/",
+    "test_manual",
+    "test_cpu_backend",
+    "parrot_finds",
+    "the_demo",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("models" if any(x in item.nodeid for x in COMPUTING) else "service"))
+
 
 @pytest.fixture
 def site(tmp_path):

@@ -10,7 +10,11 @@ from tests.captions.driving import answer, clip, finish, load, picture, prepare
 QUESTIONS = ["What is it?", "Say what two children fly on a windy beach while their parents watch.", "a photo of"]
 
 
-@pytest.fixture(scope="module", params=["smolvlm2-256m", *checkpoints.CLASSES], ids=lambda x: getattr(x, "__name__", x))
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("smolvlm2-256m", marks=pytest.mark.slow), *checkpoints.CLASSES],
+    ids=lambda x: getattr(x, "__name__", x),
+)
 def pair(request, checkpoint):
     if isinstance(request.param, str):
         entry = load_catalog(None)[request.param]
