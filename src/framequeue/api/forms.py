@@ -97,7 +97,7 @@ async def _events(request: Request, boundary: bytes) -> AsyncIterator[Event]:
 
 async def _read_multipart(request: Request, boundary: bytes, intake: Intake) -> list[tuple[str, str]]:
     """The form's fields, with each file replaced by a `url` field that has its address in the store."""
-    fields = []
+    fields: list[tuple[str, str]] = []
     headers: dict[bytes, bytes] = {}
     header_name = header_value = b""
     name, file_name, text = "", "", bytearray()
