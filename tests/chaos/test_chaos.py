@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
-from tests.chaos.faults import FAULTS
 from tests.chaos.rig import ROOT
 
 SHORT = ["--jobs", "1000", "--rate", "50", "--lease", "3", "--calm", "0.3", "--overlap", "1"]
+# test_worker.py has the children's other faults.
+SOME = ["kill_worker_and_time_recovery", "freeze_worker_past_its_lease", "kill_model", "kill_api", "kill_dispatchers"]
+SOME += ["kill_redis", "freeze_redis", "fill_redis_memory", "fill_redis_disk", "store_errors", "store_stalls"]
 TOKEN_CHECK = "if holds(id, token) then endings[ending]"
 
 
@@ -21,8 +23,8 @@ def chaos(*arguments, **variables):
 
 
 @pytest.mark.timeout(900)
-def test_the_promise_holds_through_every_kind_of_fault():
-    code, report = chaos("--faults", str(len(FAULTS)))
+def test_the_promise_holds_through_faults_of_every_part():
+    code, report = chaos("--faults", str(len(SOME)), "--only", *SOME)
     assert code == 0, report
 
 

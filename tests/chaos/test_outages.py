@@ -70,6 +70,7 @@ def serve_through_a_full_disk(folder):
         assert [api.job(job)["result"]["seen"] for job in jobs] == [[[GREEN]]] * 2
 
 
+@pytest.mark.slow
 def test_serve_outlasts_a_full_disk():
     if not may_mount():
         pytest.skip("this system allows no mount namespace")
