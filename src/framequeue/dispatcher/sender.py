@@ -78,13 +78,14 @@ class Sender:
         await self._poster.close()
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        while not self._stopping.wait(POLL_SECONDS):
+        while not self._stopping.is_set():
             with suppress(RedisError):
                 for news in self._queue.records.listen("fq:deliveries"):
                     if self._stopping.is_set():
                         return
                     if news != []:
                         loop.call_soon_threadsafe(self._woken.set)
+            self._stopping.wait(POLL_SECONDS)
 
     async def _exchange(self, room: int) -> None:
         lately = time.monotonic() - FORGOTTEN_AFTER_SECONDS

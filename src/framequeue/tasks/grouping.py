@@ -14,25 +14,16 @@ class Grouper(Generic[Item]):
 
     def __init__(self, handle: Callable[[list[Item]], None]) -> None:
         self._handle = handle
-        self._items: queue.SimpleQueue[list[Item] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="grouper", daemon=True)
-        self._thread.start()
+        self._items: queue.SimpleQueue[list[Item]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="grouper", daemon=True).start()
 
     def add(self, *items: Item) -> None:
         self._items.put(list(items))
 
-    def close(self, patience: float) -> None:
-        """Gives what is still waiting that long to be handled."""
-        self._items.put(None)
-        self._thread.join(patience)
-
     def _run(self) -> None:
-        while (more := self._items.get()) is not None:
-            group = more
+        while True:
+            group = self._items.get()
             while len(group) < LARGEST_GROUP and not self._items.empty():
-                if (more := self._items.get()) is None:
-                    self._items.put(None)
-                    break
-                group += more
+                group += self._items.get()
             if group:
                 self._handle(group)
