@@ -89,6 +89,12 @@ def cost(site, api, work):
     return time.perf_counter() - began, max(megabytes(process, "VmHWM") - x for process, x in before.items())
 
 
+def best(site, api, work):
+    """The quickest of three, since a virtual machine is slow to hand out memory for the first time; the most memory."""
+    seconds, memory = zip(*(cost(site, api, work) for _ in range(3)), strict=True)
+    return min(seconds), max(memory)
+
+
 def main(share):
     with tempfile.TemporaryDirectory() as folder, Capped(Path(folder)) as site:
         api = site.serve("echo", "ranker", "smolvlm2-256m")
@@ -97,7 +103,7 @@ def main(share):
         print("| Input | Sizes | Seconds | Times as long | Most MB in one process |\n|---|---|---|---|---|")
         for what, size, work in CASES:
             small = max(1, round(size * share / 10))
-            (a, a_memory), (b, b_memory) = (cost(site, api, work(n)) for n in (small, 10 * small))
+            (a, a_memory), (b, b_memory) = (best(site, api, work(n)) for n in (small, 10 * small))
             figures = f"{a:.2f}, {b:.2f} | {b / a:.1f} | {a_memory:.0f}, {b_memory:.0f}"
             print(f"| {what} | {small:,} and {10 * small:,} | {figures} |", flush=True)
 
