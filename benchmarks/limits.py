@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 import time
+from io import BytesIO
 from pathlib import Path
 
 import msgpack
@@ -39,7 +40,8 @@ def job(*inputs, ends="succeeded", **fields):
 
 
 def post(path, body):
-    return lambda api: api.post(path, content=body, headers={"Prefer": "wait=600"}).raise_for_status()
+    # As a file: httpx takes quadratic time to send one long string of bytes.
+    return lambda api: api.post(path, content=BytesIO(body), headers={"Prefer": "wait=600"}).raise_for_status()
 
 
 def as_json(data, **fields):
@@ -90,7 +92,7 @@ def cost(site, api, work):
 
 
 def best(site, api, work):
-    """The quickest of three, since a virtual machine is slow to hand out memory for the first time; the most memory."""
+    """The least time and the most memory, of three runs."""
     seconds, memory = zip(*(cost(site, api, work) for _ in range(3)), strict=True)
     return min(seconds), max(memory)
 

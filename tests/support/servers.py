@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 
 import httpx
@@ -54,7 +55,7 @@ class Api(httpx.Client):
         parts = [(name, (None, x if isinstance(x, str) else json.dumps(x))) for name, x in fields.items()]
         for given in inputs:
             if isinstance(given, Path | bytes):
-                parts.append(("file", ("upload", given.read_bytes() if isinstance(given, Path) else given)))
+                parts.append(("file", ("upload", BytesIO(given.read_bytes() if isinstance(given, Path) else given))))
             else:
                 parts.append(("inputs", (None, json.dumps({"text": given} if isinstance(given, str) else given))))
         reply = self.post("/v1/jobs", files=[("task", (None, task)), *parts], headers={"Prefer": f"wait={wait}"})
