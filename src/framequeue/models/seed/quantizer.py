@@ -37,7 +37,8 @@ RENAMES = {
 
 def _blocks(width: int, heads: int, mlp_width: int, **more: Any) -> Any:
     sizes: dict[str, Any] = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": mlp_width}
-    return transformers.Blip2VisionConfig(**sizes | more | {"attn_implementation": "sdpa"})
+    more["attn_implementation"] = "sdpa"
+    return transformers.Blip2VisionConfig(**sizes, **more)
 
 
 def _task_layer(narrow: int, wide: int) -> nn.Sequential:
