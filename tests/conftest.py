@@ -6,6 +6,7 @@ from tests.support.inputs import Gate
 from tests.support.s3_servers import S3Server
 from tests.support.servers import Site
 
+os.environ["GOMP_SPINCOUNT"] = "1000"  # As in a worker: torch's idle threads would take the other lane's core.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in [name for name in os.environ if name.startswith("FRAMEQUEUE_")]:
     del os.environ[name]  # The tests must never reach a developer's own service.
@@ -18,7 +19,6 @@ COMPUTING = (
     "neuron/",
     "test_manual",
     "test_cpu_backend",
-    "parrot_finds",
     "the_demo",
 )
 

@@ -89,6 +89,7 @@ def test_a_list_is_sent_along_if_the_service_may_not_read_it(own_site, source, o
 
 @pytest.mark.skipif(not MEDIA.exists(), reason="the corpus is absent")
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_a_white_parrot_finds_the_cockatoo(site, out):
     del site.values["catalog"]
     ended = site.command("batch", MEDIA / "real", "--task", "embed", "--out", out, "--json")

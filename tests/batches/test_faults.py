@@ -57,6 +57,7 @@ def outcomes(server, prefix):
 
 
 @pytest.mark.skipif(not MEDIA.exists(), reason="the corpus is absent")
+@pytest.mark.slow
 def test_every_input_has_one_outcome_whatever_is_killed(servers, own_site, log):
     server = servers["seaweedfs"]
     folders = ("real/photos", "real/videos", "awkward/images", "awkward/videos")

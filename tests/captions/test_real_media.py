@@ -14,7 +14,11 @@ from tests.captions.reference import ImageText
 from tests.support.inputs import REAL_MEDIA
 from tests.support.servers import Site
 
-pytestmark = [pytest.mark.skipif(not REAL_MEDIA.is_dir(), reason="the real media is absent"), pytest.mark.timeout(1200)]
+pytestmark = [
+    pytest.mark.skipif(not REAL_MEDIA.is_dir(), reason="the real media is absent"),
+    pytest.mark.timeout(1200),
+    pytest.mark.slow,
+]
 
 # Model-labelled: words of which a right caption has one.
 SUBJECTS = {
@@ -48,21 +52,12 @@ def captions(service):
     return results(service, dict.fromkeys(paths, {"max_new_tokens": 64}), "caption")  # noqa: RUF024
 
 
-def test_a_video_gets_a_caption_about_what_it_shows(service):
-    (result,) = results(
-        service, {REAL_MEDIA / "videos" / "dog_fetch_720p.mp4": {"max_new_tokens": 32}}, "caption"
-    ).values()
-    assert re.search(SUBJECTS["dog_fetch_720p.mp4"], result["text"], re.IGNORECASE)
-
-
-@pytest.mark.slow
 def test_videos_get_captions_about_what_they_show(captions):
     texts = {path.name: result["text"] for path, result in captions.items() if path.name in SUBJECTS}
     print(*texts.items(), sep="\n")
     assert sum(bool(re.search(SUBJECTS[name], text, re.IGNORECASE)) for name, text in texts.items()) >= 8
 
 
-@pytest.mark.slow
 def test_next_tokens_agree_with_fp32(captions):
     """On the five photos and the last two videos; `benchmarks.captions` compares whole captions of all ten."""
     entry = load_catalog(None)["smolvlm2-500m"]

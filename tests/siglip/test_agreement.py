@@ -28,7 +28,8 @@ def upright(path) -> Image.Image:
 
 
 @pytest.mark.parametrize(
-    "model", ["siglip-base", "siglip2-base", pytest.param("siglip-so400m", marks=pytest.mark.slow)]
+    "model",
+    ["siglip2-base", *(pytest.param(name, marks=pytest.mark.slow) for name in ("siglip-base", "siglip-so400m"))],
 )
 def test_agreement(service, model):
     subjects = json.loads((REAL_MEDIA / "labels.json").read_text())["labels"]
