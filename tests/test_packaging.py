@@ -58,7 +58,7 @@ print(hub.HF_HUB_DISABLE_TELEMETRY, openvino_telemetry.Telemetry.opted_out_by_en
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout(site, origin):
     if origin == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")

@@ -46,6 +46,7 @@ def test_the_owner_batches_and_searches_any_folder_and_other_callers_cannot(lapt
     assert (laptop.settings.data / "serve.json").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_the_same_command_goes_on_after_everything_is_killed(laptop, source, out, log):
     expected = fill(source, 150)
     command = ("batch", source, "--task", "describe", "--out", out, "--param", "seconds=0.03", "--param", f"log={log}")

@@ -124,6 +124,7 @@ def test_awkward_keys_markers_and_an_output_inside_the_source(s3):
         assert s3.post(source, "s3://pictures/out").json()["code"] == "input_not_found"
 
 
+@pytest.mark.slow
 def test_credentials_that_stop_working_pause_the_batch(servers, own_site, out):
     for number in range(120):
         put(servers["minio"], f"locked/{number}.png", picture())

@@ -9,6 +9,7 @@ from tests.captions import checkpoints, reference
 from tests.captions.driving import answer, finish, load, picture, prepare
 
 
+@pytest.mark.slow
 def test_conversations_get_transformers_own_replies():
     entry = load_catalog(None)["smolvlm2-256m"]
     ours = load(entry.class_path, entry.source, revision=entry.revision)

@@ -56,6 +56,7 @@ def test_a_photo_streams_transformers_own_text_and_scores_as_it_was_generated(se
     assert score["logprobs"] == pytest.approx(expected.logprobs, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_tiles_are_bounded_and_too_many_frames_refused(service):
     def tiles(**params):
         job = smol(service, picture(size=(1600, 700)), max_new_tokens=1, **params)

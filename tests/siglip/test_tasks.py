@@ -43,6 +43,7 @@ def test_scores_are_a_softmax_and_matches_the_models_sigmoid(run, reference):
     np.testing.assert_allclose([row["match"] for row in ranking], 1 / (1 + np.exp(-logits)), rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_batch_mates_do_not_change_a_result(run):
     inputs = [*map(encoded, [*DRAWINGS, texture((300, 200)), Image.new("RGB", (1, 1))]), "a", "b c " * 20]
     alone = [run("embed", given)["embeddings"][0] for given in inputs]
@@ -103,6 +104,7 @@ def test_compat_keeps_punctuation_and_takes_a_bare_string(service, reference):
     np.testing.assert_allclose(vector, reference.ids([ids + [1] * (64 - len(ids))])[0], atol=5e-4)
 
 
+@pytest.mark.slow
 def test_compat_takes_a_bulk_request_and_leaves_no_job(service):
     newest = service.get("/v1/jobs?limit=1").json()["jobs"]
     images = [encoded(image.resize((384, 384)), "BMP") for image in (CIRCLE, SQUARE)] * 64

@@ -5,6 +5,7 @@ import os
 import signal
 from collections import defaultdict
 
+import pytest
 from standardwebhooks import Webhook
 
 from framequeue.store.records import Records
@@ -13,6 +14,7 @@ from tests.support.receivers import HANG, Receiver, end_jobs
 from tests.support.servers import eventually, free_port
 
 
+@pytest.mark.slow
 def test_2000_jobs_are_each_delivered_under_one_id(site):
     site.values.update(allow_networks="127.0.0.1/32", webhook_timeout=1, lease_seconds=1)
     records = Records(site.start_valkey().settings)
