@@ -61,11 +61,12 @@ def checkpoint_key(folder: Path) -> str:
 
 def read_weight(folder: Path, name: str) -> Array:
     """One weight in fp32, without torch."""
-    import ml_dtypes  # noqa: F401  (lets NumPy read bfloat16 checkpoints)
     from safetensors import safe_open
 
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "numpy") as tensors:
             if name in tensors.keys():  # noqa: SIM118  (not a mapping)
+                if tensors.get_slice(name).get_dtype() == "BF16":
+                    import ml_dtypes  # noqa: F401  (teaches NumPy that type, and takes most of a second)
                 return np.asarray(tensors.get_tensor(name), np.float32)
     raise SetupError(f"the checkpoint in {folder} lacks the weight {name} in its .safetensors files")

@@ -107,8 +107,11 @@ class OnnxRuntime(Engine):
         quantize_per_token(model)
 
     def open(self, folder: Path, threads: int) -> Forward:
-        one_core = self._session(folder, 1)
-        return one_core if threads == 1 else spread(one_core, self._session(folder, threads), threads)
+        if threads == 1:
+            return self._session(folder, 1)
+        with ThreadPoolExecutor(2) as pool:
+            one_core, all_cores = pool.map(self._session, [folder] * 2, [1, threads])
+        return spread(one_core, all_cores, threads)
 
     def _session(self, folder: Path, threads: int) -> Forward:
         import onnxruntime

@@ -13,11 +13,12 @@ from framequeue.backends.buckets import forward_parts
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models.interface import Frames, Model, Params, Request, Result
 from framequeue.models.matching import ClassifyParams, EmbedParams, pooled, rank, unit
-from framequeue.models.samples import SAMPLE_TEXTS, sample_pictures
+from framequeue.models.samples import sample_pictures
 from framequeue.models.weights import checkpoint_folder, checkpoint_key, read_weight
 
 PILLOW_BILINEAR = 2
 REMEMBERED_TEXTS = 16_384
+TOWERS = 2  # Raise it when their code changes, since backends keep what they have made of them.
 
 Ids = tuple[int, ...]
 
@@ -49,9 +50,9 @@ class Siglip(Model):
         # A moderation service sends the same labels with every job.
         self._label_vectors: LRUCache[Ids, Array] = LRUCache(REMEMBERED_TEXTS)
 
-        key = checkpoint_key(folder)
+        key = f"{checkpoint_key(folder)} {TOWERS}"
         pictures = sample_pictures(self.size)
-        texts = np.array([self._encoder.encode(text)[0] for text in SAMPLE_TEXTS])
+        texts = self._encoder.samples(backend.cache, key)
         self._see = backend.compile("picture tower", _tower("PictureTower", folder), pictures, key=key)
         self._read = backend.compile("text tower", _tower("TextTower", folder), texts, key=key)
         self.facts["embedding_size"] = self._read(texts[:1]).shape[1]

@@ -2,11 +2,16 @@
 
 import json
 import string
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
+from framequeue.backends.artifacts import Artifact
+from framequeue.backends.base import Array
 from framequeue.jobs.errors import SetupError
+from framequeue.models.samples import SAMPLE_TEXTS
 
 WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -14,23 +19,36 @@ WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 class TextEncoder:
     def __init__(self, folder: Path, length: int) -> None:
         self.length = length
+        self._folder = folder
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True  # "</s>" in a user's text stays text.
-        padding = self._tokenizer.token_to_id(config["pad_token"])
-        if padding is None:
-            raise SetupError(f"the tokenizer in {folder} lacks its own padding token")
-        self._padding = padding
+        self._pad_token = config["pad_token"]
         # SigLIP 1 strips punctuation and SigLIP 2 does not. It is done here, so that a job can turn it off.
         self._strips = config["tokenizer_class"].startswith("Siglip") and "2" not in config["tokenizer_class"]
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        """Read at the first text: SigLIP 2's takes longer than both towers do, and pictures need none."""
+        tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = True  # "</s>" in a user's text stays text.
+        if tokenizer.token_to_id(self._pad_token) is None:
+            raise SetupError(f"the tokenizer in {self._folder} lacks its own padding token")
         if self._strips:
-            steps = self._tokenizer.normalizer
-            self._tokenizer.normalizer = normalizers.Sequence([x for x in steps if x.normalize_str("!")])
+            tokenizer.normalizer = normalizers.Sequence([x for x in tokenizer.normalizer if x.normalize_str("!")])
             # Its vocabulary has the markers as ordinary pieces too; a cut inside one keeps it from matching.
             cut = pre_tokenizers.Split(Regex("<(?=/s>|pad>|unk>)"), "merged_with_previous")
-            self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([self._tokenizer.pre_tokenizer, cut])
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer, cut])
+        return tokenizer
+
+    def samples(self, cache: Path, key: str) -> Array:
+        """The ids of the sample texts, which a checkpoint's first start works out. That also proves its tokenizer."""
+
+        def make(folder: Path) -> None:
+            np.save(folder / "ids.npy", [self.encode(text)[0] for text in SAMPLE_TEXTS])
+
+        artifact = Artifact(cache / "samples", "ids", {"checkpoint": key, "texts": SAMPLE_TEXTS})
+        return np.asarray(np.load(artifact.ensure(make, lambda step: None) / "ids.npy"))
 
     def encode(self, text: str, keep_punctuation: bool = False) -> tuple[tuple[int, ...], int]:
         """The ids, cut or padded to the model's length, and how many the whole text has."""
@@ -39,4 +57,5 @@ class TextEncoder:
             text = text.translate(WITHOUT_PUNCTUATION)
         *body, end = self._tokenizer.encode(text).ids
         ids = [*body[: self.length - 1], end]
-        return (*ids, *[self._padding] * (self.length - len(ids))), len(body) + 1
+        padding = [self._tokenizer.token_to_id(self._pad_token)] * (self.length - len(ids))
+        return (*ids, *padding), len(body) + 1
