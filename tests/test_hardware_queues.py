@@ -37,7 +37,7 @@ def test_a_job_goes_only_to_the_hardware_that_it_asks_for(records, fleet):
     assert [(x.hardware, x.queued) for x in fleet.overview().queues] == [(None, 1), ("cuda", 1), ("neuron", 1)]
     assert fleet.overview().backlogs == {"m": 3}
     assert records.get(on_gpu)["model"] == b"m"
-    assert sorted(records.sweep(reap=False)) == ["m", "m@cuda", "m@neuron"]
+    assert sorted(records.sweep()) == ["m", "m@cuda", "m@neuron"]
     assert claimed(records, "cuda") == [on_gpu, anywhere]
     assert claimed(records, "cpu") == []
     records.cancel(on_neuron)
@@ -48,7 +48,7 @@ def test_a_job_goes_only_to_the_hardware_that_it_asks_for(records, fleet):
 def test_a_job_comes_back_to_its_own_queue(records, ending):
     id = submit(records, "m@cuda")
     records.commit([Outcome(records.claim("m", 16, 16, hardware="cuda").claims[0], ending, b"{}")])
-    eventually(lambda: records.sweep(reap=False) == ["m@cuda"])
+    eventually(lambda: records.sweep() == ["m@cuda"])
     assert (claimed(records, "cpu"), claimed(records, "cuda")) == ([], [id])
 
 

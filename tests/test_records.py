@@ -37,7 +37,7 @@ def claim(records, room=16):
 
 def reap(records):
     time.sleep(0.005)
-    records.sweep(reap=True)
+    records.sweep()
 
 
 def test_a_repeated_submit_queues_one_job(records):
@@ -65,11 +65,11 @@ def test_a_worker_that_lost_its_lease_cannot_commit(records):
 def test_leases_that_lapse_while_redis_is_stalled_get_time_to_be_renewed(records, site):
     id = submit(records)
     claim(records)
-    records.sweep(reap=True, calm=0.5)
+    records.sweep(calm=0.5)
     site.redis().client_pause(600)
-    records.sweep(reap=True, calm=0.5)  # Sent in good time, and run after the stall.
+    records.sweep(calm=0.5)  # Sent in good time, and run after the stall.
     assert records.get(id)["status"] == b"running"
-    eventually(lambda: records.sweep(reap=True, calm=0.5))
+    eventually(lambda: records.sweep(calm=0.5))
     assert records.get(id)["status"] == b"queued"
 
 
@@ -132,7 +132,7 @@ def test_ttl_does_not_stop_a_running_job(records):
     id = submit(records, ttl=500_000)
     claim(records)
     time.sleep(0.6)
-    records.sweep(reap=False)
+    records.sweep(calm=60)  # Its lease has lapsed too, and is not yet reaped.
     assert records.get(id)["status"] == b"running"
 
 

@@ -1,5 +1,6 @@
-"""Child processes that cannot outlive their parent."""
+"""Child processes that cannot outlive their parent, and what a long-lived one needs."""
 
+import ctypes
 import fcntl
 import os
 import signal
@@ -45,6 +46,12 @@ class Process:
         code = self._popen.wait()
         self._lifeline.close()
         return code
+
+
+def release_freed_memory() -> None:
+    """Only glibc needs this, and only it has the call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:

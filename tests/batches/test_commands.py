@@ -7,7 +7,7 @@ from datetime import datetime
 import psutil
 import pytest
 
-from framequeue.cli.deadlines import parse_deadline
+from framequeue.cli.moments import parse_deadline
 from framequeue.cli.output import print_job
 from framequeue.client.local import running
 from framequeue.jobs.errors import SetupError

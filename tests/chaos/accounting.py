@@ -2,12 +2,10 @@
 
 import asyncio
 import threading
-import time
 from collections import Counter
 from contextlib import suppress
 
 import orjson
-from redis import RedisError
 
 from framequeue.store.records import Records
 from tests.chaos.load import until
@@ -19,15 +17,8 @@ PATIENCE_SECONDS = 300  # Longer than a job's retries.
 def count_endings(settings):
     """By id, how often Redis announces a job's end from now on. It announces each in the step that makes it."""
     records, endings = Records(settings), Counter()
-
-    def listen():
-        while True:
-            with suppress(RedisError):
-                for ids in records.listen("fq:finished"):
-                    endings.update(ids or ())
-            time.sleep(0.1)
-
-    threading.Thread(target=listen, daemon=True).start()
+    listening = (threading.Event(), "fq:finished", lambda ids: endings.update(ids or ()))
+    threading.Thread(target=records.listen_until, args=listening, daemon=True).start()
     return endings
 
 

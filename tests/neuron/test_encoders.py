@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from framequeue.backends.agreement import agreement
-from framequeue.backends.devices import open_backend
-from framequeue.backends.neuron.backend import NeuronBackend, count_cores
+from framequeue.backends.devices import listed_cores, open_backend
+from framequeue.backends.neuron.backend import NeuronBackend
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import SetupError
 from framequeue.settings import Settings
@@ -140,4 +140,4 @@ def test_a_model_that_places_its_own_modules_is_refused(chip):
 
 @pytest.mark.parametrize(("listed", "count"), [("3", 1), ("2-5", 4), ("0,1,4-5", 4)])
 def test_counting_cores(listed, count):
-    assert count_cores(listed) == count
+    assert len(listed_cores(listed)) == count

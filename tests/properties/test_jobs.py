@@ -118,7 +118,7 @@ class Machine(RuleBasedStateMachine):
             assert self.records.renew([claim]) == []
         else:
             del self.holders[claim.id]
-        self.records.sweep(reap=True)
+        self.records.sweep()
         if taken_over:
             self.claim(WINDOW)
         if late:
@@ -128,7 +128,7 @@ class Machine(RuleBasedStateMachine):
     def time_passes(self, index):
         for id in (due := self.redis.zrange(index, 0, -1)):
             self.make_due(index, id)
-        self.records.sweep(reap=True)
+        self.records.sweep()
         assert all(self.records.get(id.decode())["status"] in (b"queued", b"expired") for id in due)
         assert self.redis.zcard(index) == 0
 

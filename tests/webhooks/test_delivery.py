@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from framequeue.cli.since import parse_since
+from framequeue.cli.moments import parse_since
 from framequeue.dispatcher.posting import retry_after
 from framequeue.processes import python_command
 from tests.support.batches import Batches, fill

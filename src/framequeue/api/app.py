@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.routing import Route
 
 from framequeue.api import (
     batches,
@@ -56,9 +57,10 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for routes in (jobs, files, uploads, batches, search, webhooks, notifications, keys, health, compat):
-        app.include_router(routes.router)
-    for routes in (openai, previews, dashboard):
+    # As a plain route, ahead of the one that documents it: FastAPI's handling would double the cost of a job.
+    app.router.routes.insert(0, Route(jobs.router.prefix, jobs.submit_job, methods=["POST"]))
+    own = (jobs, files, uploads, batches, search, webhooks, notifications, keys, health)
+    for routes in (*own, compat, openai, previews, dashboard):
         app.include_router(routes.router)
     handle_errors(app)
     app.add_middleware(DeclaredBodies)

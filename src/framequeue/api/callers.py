@@ -5,6 +5,7 @@ import ipaddress
 import secrets
 import threading
 from contextlib import suppress
+from functools import lru_cache
 
 from redis import RedisError
 from starlette.datastructures import Headers
@@ -30,6 +31,7 @@ def _ip_address(host: str) -> IpAddress | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
+@lru_cache(64)
 def is_loopback(host: str) -> bool:
     address = _ip_address(host)
     return address.is_loopback if address else host.lower().removesuffix(".") == "localhost"

@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import Request
-from pydantic import ValidationError
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from framequeue.api.bodies import MAX_JSON_BYTES, as_text, parse_json
 from framequeue.api.intake import IncomingFile, Intake, percent_decoded, read_body
-from framequeue.jobs.errors import JobError, explain
+from framequeue.jobs.errors import JobError, validated
 from framequeue.jobs.request import JobRequest
 from framequeue.tasks.submission import MAX_RECORD_BYTES
 
@@ -33,10 +32,7 @@ async def read_job_request(request: Request, intake: Intake) -> JobRequest:
             document = _from_fields(await asyncio.to_thread(_form_fields, body))
         else:
             document = parse_json("the body", as_text("the body", body))
-    try:
-        return JobRequest.model_validate(document)
-    except ValidationError as error:
-        raise JobError("invalid_request", explain(error)) from error
+    return validated(JobRequest, document)
 
 
 def _check_field_count(count: int) -> None:

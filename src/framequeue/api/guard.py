@@ -1,5 +1,6 @@
 """Lets a request in if it has a key, and that key has not used up its rate."""
 
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -14,10 +15,11 @@ from framequeue.jobs.keys import Key
 
 @dataclass
 class Activity:
-    """Lets a server that was started on demand know when nobody needs it."""
+    """Lets a server that was started on demand know when nobody needs it, and any `serve` rest until somebody does."""
 
     open_requests: int = 0
     last_seen: float = field(default_factory=time.monotonic)
+    stirred: threading.Event = field(default_factory=threading.Event)
 
 
 def _is_open(method: str, path: str) -> bool:
@@ -45,6 +47,8 @@ class Guard:
                 refusal = error if isinstance(error, JobError) else redis_away(error)
                 return await problem(scope, refusal)(scope, receive, send)
         self._activity.open_requests += 1
+        if not self._activity.stirred.is_set():
+            self._activity.stirred.set()
         try:
             return await self._app(scope, receive, send)
         finally:

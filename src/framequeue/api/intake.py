@@ -1,7 +1,6 @@
 """The files that come with one request: streamed into the store, and removed again if no job takes them."""
 
 import asyncio
-import base64
 import binascii
 import hashlib
 import logging
@@ -9,6 +8,7 @@ import re
 import string
 from urllib.parse import unquote_to_bytes
 
+import pybase64
 from fastapi import Request
 
 from framequeue.api.threads import in_store_thread
@@ -21,6 +21,7 @@ from framequeue.tasks.submission import StoredFile
 log = logging.getLogger(__name__)
 
 REMOVAL_PATIENCE_SECONDS = 1
+FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 _removals: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
 
@@ -40,6 +41,8 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def percent_decoded(data: bytes) -> bytes:
     """In stretches that end before a `%`: the standard function keeps an object for every escape."""
+    if b"%" not in data:
+        return data
     return b"".join(unquote_to_bytes(found[0]) for found in re.finditer(rb"(?s).{1,65536}[^%]*", data))
 
 
@@ -132,8 +135,8 @@ def _decoded(content: str, in_base64: bool) -> bytes:
     if not in_base64:
         return data
     # Wrapped lines, the URL-safe alphabet and missing padding are all common.
-    data = data.translate(None, string.whitespace.encode()).rstrip(b"=")
+    data = data.translate(FROM_URL_SAFE, string.whitespace.encode()).rstrip(b"=")
     try:
-        return base64.b64decode(data + b"=" * (-len(data) % 4), altchars=b"-_", validate=True)
+        return pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except binascii.Error as error:
         raise JobError("invalid_input", f"the data address is not base64: {error}") from error

@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field
 
 from framequeue.api.events import Follower
 from framequeue.api.forms import read_job_request
-from framequeue.api.service import Served, no_such_job, unfinished
+from framequeue.api.service import Served, no_such_job, service_for, unfinished
+from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import Job, JobSummary, Status
 from framequeue.jobs.request import JobRequest
 from framequeue.tasks import views
@@ -22,13 +23,12 @@ JSON = "application/json"
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
-Prefer = Annotated[
-    list[str] | None,
-    Header(description=f"`wait=N` holds the reply until the job ends, for N seconds at most ({LONGEST_WAIT_SECONDS})."),
-]
-IdempotencyKey = Annotated[
-    str | None, Header(max_length=255, description="The same request with the same key acts once in 24 hours.")
-]
+WAIT = f"`wait=N` holds the reply until the job ends, for N seconds at most ({LONGEST_WAIT_SECONDS})."
+ONCE = "The same request with the same key acts once in 24 hours."
+LONGEST_KEY = 255
+
+Prefer = Annotated[list[str] | None, Header(description=WAIT)]
+IdempotencyKey = Annotated[str | None, Header(max_length=LONGEST_KEY, description=ONCE)]
 
 
 class JobPage(BaseModel):
@@ -42,8 +42,8 @@ def _wait_seconds(prefer: list[str] | None) -> float:
     return min(float(found[1] or 60), LONGEST_WAIT_SECONDS) if found else 0
 
 
-def _request_body() -> dict[str, Any]:
-    """The route reads its own body, so that uploads stream; this says what it takes."""
+def _what_submit_takes() -> dict[str, Any]:
+    """The route reads its own headers and body, so that uploads stream."""
     schema = JobRequest.model_json_schema()
     schema["properties"]["inputs"]["items"] = schema.pop("$defs")["Input"]
     for name in ("params", "metadata"):
@@ -58,7 +58,14 @@ def _request_body() -> dict[str, Any]:
         JSON: {"schema": schema},
         "multipart/form-data": {"schema": {"type": "object", "required": ["task"], "properties": form}},
     }
-    return {"requestBody": {"required": True, "content": content}}
+    headers = [
+        {"name": "prefer", "description": WAIT, "schema": texts},
+        {"name": "idempotency-key", "description": ONCE, "schema": {"type": "string", "maxLength": LONGEST_KEY}},
+    ]
+    return {
+        "parameters": [header | {"in": "header", "required": False} for header in headers],
+        "requestBody": {"required": True, "content": content},
+    }
 
 
 @router.post(
@@ -66,14 +73,15 @@ def _request_body() -> dict[str, Any]:
     status_code=202,
     response_model=Job,
     responses={200: {"model": Job, "description": "The job has ended"}},
-    openapi_extra=_request_body(),
+    openapi_extra=_what_submit_takes(),
 )
-async def submit_job(
-    request: Request, service: Served, prefer: Prefer = None, idempotency_key: IdempotencyKey = None
-) -> Response:
+async def submit_job(request: Request) -> Response:
+    service, once = await service_for(request), request.headers.get("idempotency-key")
+    if once and len(once) > LONGEST_KEY:
+        raise JobError("invalid_request", f"idempotency-key: it may have {LONGEST_KEY} characters")
     async with service.intake() as intake:
-        id, record = await service.accept(await read_job_request(request, intake), intake, idempotency_key)
-    wait = _wait_seconds(prefer)
+        id, record = await service.accept(await read_job_request(request, intake), intake, once)
+    wait = _wait_seconds(request.headers.getlist("prefer"))
     if wait or record is None:
         record = await service.record(id, wait)
     status = 200 if wait and not unfinished(record) else 202

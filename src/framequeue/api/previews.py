@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from framequeue.api.service import Served, Service
 from framequeue.jobs.errors import JobError
 from framequeue.store.previews import Order, order_preview
-from framequeue.store.sources import as_owner, scheme
+from framequeue.store.sources import as_owner
 from framequeue.tasks.submission import Spec
 
 JPEG = "image/jpeg"
@@ -60,7 +60,6 @@ async def make_thumbnail(asked: ThumbnailRequest, service: Served) -> Response:
     start = asked.start or 0
     if asked.end is not None and asked.end <= start:
         raise JobError("invalid_request", f"end ({asked.end:g}) must be after start ({start:g})")
-    if not (service.is_owner and scheme(asked.url) == "file"):
-        await service.check(asked.url)
+    await service.check(asked.url, owner=service.is_owner)
     order = Order(url=as_owner(asked.url, service.is_owner), size=asked.size, start=start, end=asked.end)
     return Response(await order_preview(service.settings, order), media_type=JPEG)

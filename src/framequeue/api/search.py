@@ -47,8 +47,7 @@ async def search(request: SearchRequest, service: Served) -> Matches:
 
 async def _embed(service: Service, recipe: Recipe, query: Input) -> list[float]:
     params = {name: value for name, value in recipe.params.items() if name not in SAMPLING}
-    async with service.intake() as intake:
-        id = await service.submit(JobRequest(task="embed", model=recipe.model, inputs=[query], params=params), intake)
+    id = await service.submit(JobRequest(task="embed", model=recipe.model, inputs=[query], params=params))
     deadline = time.monotonic() + QUERY_SECONDS
 
     async def check_time() -> None:

@@ -15,18 +15,19 @@ from redis import RedisError
 from framequeue.api.callers import Callers
 from framequeue.api.guard import Activity
 from framequeue.api.intake import Intake
+from framequeue.api.submissions import Submissions
 from framequeue.api.threads import in_store_thread
 from framequeue.api.waiters import Waiters
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.job import UNFINISHED
 from framequeue.jobs.keys import OPERATOR, Key
-from framequeue.jobs.request import JobRequest
+from framequeue.jobs.request import Input, JobRequest
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
 from framequeue.store.fleet import Overview
 from framequeue.store.networks import check_webhook
-from framequeue.store.records import NewJob, Record, for_key
+from framequeue.store.records import NewJob, Record, fault_of, for_key
 from framequeue.store.results import PICTURE_ADDRESS, read_picture
 from framequeue.store.sources import scheme
 from framequeue.tasks import views
@@ -62,6 +63,7 @@ class Service:
         self.router = Router(load_catalog(settings.catalog))
         self.named_models = [self.router.entry(name).name for name in named_models]
         self.queue = Queue(settings.model_copy(update={"s3_timeout": settings.s3_timeout or S3_TIMEOUT}))
+        self._submissions = Submissions(self.queue)
         self.waiters = Waiters(self.queue.records)
         self.activity = Activity()
         self.callers = Callers(settings, self.queue.keys, owner_token)
@@ -87,11 +89,15 @@ class Service:
     def intake(self) -> Intake:
         return Intake(self.queue.blobs, self.settings.max_file_bytes)
 
-    async def submit(self, request: JobRequest, intake: Intake, once: str | None = None) -> str:
-        """Gives the job's id, once it is on disk."""
-        return (await self.accept(request, intake, once)).id
+    async def submit(self, request: JobRequest, files: list[bytes] | None = None) -> str:
+        """Gives the job's id. `files` become its last inputs, and the list is emptied to free their memory."""
+        async with self.intake() as intake:
+            while files:
+                request.inputs.append(Input(url=await intake.add(files.pop(0))))
+            return (await self.accept(request, intake, None)).id
 
     async def accept(self, request: JobRequest, intake: Intake, once: str | None) -> Accepted:
+        """Returns once the job is on disk."""
         model, params = self.router.route(request)
         if request.webhook:
             check_webhook(request.webhook, self.settings.allow_networks)
@@ -115,7 +121,7 @@ class Service:
     async def enqueue(self, job: NewJob) -> Accepted:
         limit = self.key.max_queued or self.settings.max_queued
         job = job._replace(key=self.key.name, max_queued=limit, service_url=self.url if job.webhook else "")
-        return await asyncio.wrap_future(self.queue.submit(job))
+        return await self._submissions.add(job)
 
     async def _admit(self, url: str, intake: Intake) -> str:
         if scheme(url) == "data":
@@ -128,11 +134,11 @@ class Service:
         await self.check(url, intake.id)
         return url
 
-    async def check(self, url: str, job: str | None = None) -> None:
+    async def check(self, url: str, job: str | None = None, *, owner: bool = False) -> None:
         """Refuses an address that the caller may not read. An upload then stays for as long as the job does."""
         sources = self.queue.sources_for(self.key, job) if job else self.queue.sources.for_key(self.key)
         if scheme(url) in ("file", "upload"):  # These are looked for; the others only read.
-            await in_store_thread(sources.check, url)
+            await in_store_thread(sources.check, url, owner=owner)
         else:
             sources.check(url)
 
@@ -161,7 +167,7 @@ class Service:
                     raise PassingError("interrupted", "the server is stopping; send the request again")
                 await give_up()
             if record["status"] != b"succeeded":
-                raise JobError(**orjson.loads(record.get("error", b'{"code":"canceled","message":"canceled"}')))
+                raise fault_of(record.get("error"))
             return orjson.loads(await self.outcome(record))["result"]
         finally:
             await self.forget(id)
@@ -183,12 +189,7 @@ class Service:
     async def outcome(self, record: Record) -> bytes:
         if "pointer" not in record:
             return record.get("outcome", views.NO_OUTCOME)
-
-        def read() -> bytes:
-            with self.queue.blobs.open(record["pointer"].decode()) as file:
-                return file.read()
-
-        return await in_store_thread(read)
+        return await in_store_thread(self.queue.blobs.read, record["pointer"].decode())
 
     async def picture(self, id: str, name: str) -> bytes:
         pointer = (await self.record(id)).get("pointer", b"").decode()
@@ -199,9 +200,9 @@ class Service:
         return views.whole(id, record, workers, await self.outcome(record))
 
 
-async def _service(request: Request) -> Service:
+async def service_for(request: Request) -> Service:
     service: Service = request.app.state.service
     return service.serving(request) if "key" in request.scope.get("state", ()) else service
 
 
-Served = Annotated[Service, Depends(_service)]
+Served = Annotated[Service, Depends(service_for)]

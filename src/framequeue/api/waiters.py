@@ -4,9 +4,7 @@ import asyncio
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-from redis import RedisError
+from contextlib import contextmanager
 
 from framequeue.store.records import Records
 
@@ -40,11 +38,6 @@ class Waiters:
                 event.set()
 
     def listen_until(self, stop: threading.Event, loop: asyncio.AbstractEventLoop) -> None:
-        while not stop.is_set():
-            with suppress(RedisError):
-                for ids in self._records.listen("fq:finished"):
-                    if stop.is_set():
-                        return
-                    if ids != [] and self._events:
-                        loop.call_soon_threadsafe(self._wake, ids)
-            stop.wait(0.25)
+        self._records.listen_until(
+            stop, "fq:finished", lambda ids: self._events and loop.call_soon_threadsafe(self._wake, ids)
+        )

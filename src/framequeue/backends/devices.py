@@ -107,7 +107,7 @@ def pin_gpu(*devices: str) -> None:
         raise SetupError(message)
 
 
-def _numbers(listed: str) -> list[int]:
+def listed_cores(listed: str) -> list[int]:
     """Such as `0-3,6`."""
     spans = [span.split("-") for span in listed.split(",") if span.strip()]
     return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
@@ -119,13 +119,13 @@ def pin_cores(device: str) -> None:
     within = f" within {VISIBLE_CORES}={visible!r}" if visible else ""
     chips = len(list(DEVICE_FILES.glob("neuron[0-9]*")))
     try:
-        cores = _numbers(visible) if visible else list(range(chips * CORES_PER_CHIP))
+        cores = listed_cores(visible) if visible else list(range(chips * CORES_PER_CHIP))
     except ValueError:
         raise SetupError(f"{VISIBLE_CORES}={visible!r} is not a list of cores, such as 0-1") from None
     if not cores:
         raise SetupError(f"there is no backend for the device {device!r} on this host: it has no /dev/neuron*{within}")
     if asked := device.partition(":")[2]:
-        if not (places := _numbers(asked)) or places[-1] >= len(cores):
+        if not (places := listed_cores(asked)) or places[-1] >= len(cores):
             raise SetupError(f"the device {device!r} is missing; the cores{within} are neuron:0-{len(cores) - 1}")
         cores = [cores[place] for place in places]
     elif not visible:

@@ -43,7 +43,7 @@ def run_api(settings: Settings, host: str, port: int, models: list[str]) -> None
 
 def run_worker(settings: Settings, model: str, device: str | None) -> None:
     from framequeue.backends.devices import each_device
-    from framequeue.workers.worker import Worker
+    from framequeue.workers.child import MODEL_PROCESS, Child
 
     show_logs(settings.log_format)
     entry = find_entry(load_catalog(settings.catalog), model)
@@ -54,7 +54,10 @@ def run_worker(settings: Settings, model: str, device: str | None) -> None:
     if len(devices) > 1:
         _run_workers(settings, model, devices)
         return
-    worker = Worker(entry.model_copy(update={"device": devices[0]}), settings)
+    model_process = Child(MODEL_PROCESS)  # First, so that its imports and ours take a core each.
+    from framequeue.workers.worker import Worker
+
+    worker = Worker(entry.model_copy(update={"device": devices[0]}), settings, model_process)
     _on_signals(lambda number: worker.stop(settings.drain_seconds if number == signal.SIGTERM else 0))
     worker.run()
 

@@ -23,7 +23,8 @@ from framequeue.settings import Settings
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.2
+BUSY_TICK_SECONDS, IDLE_TICK_SECONDS = 0.2, 2
+INTAKE_SECONDS = 0.05  # For the request that ends a rest to queue its job, which may need a worker started.
 RESTART_SECONDS = 2
 LOOPBACK = [ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1")]
 
@@ -64,6 +65,7 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
                 server.run([listener])
             finally:
                 server.should_exit = True
+                service.activity.stirred.set()
                 withdraw(settings.data)
         tending.result()
     log.info("stopped")
@@ -73,6 +75,8 @@ def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervis
     activity, was_keyless = service.activity, service.callers.keyless
     try:
         while not server.should_exit:
+            activity.stirred.clear()
+            busy = True
             try:
                 valkey.keep_running()
             except (SetupError, OSError) as error:  # On a full disk it ends at its first write.
@@ -88,10 +92,13 @@ def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervis
                 supervisor.tend(overview)
                 backlog = any(overview.backlogs.get(model) for model in supervisor.catalog)
                 in_hand = overview.in_progress or overview.batches or activity.open_requests
-                if backlog or in_hand or (idle_limit and service.queue.webhooks.backlog().waiting):
+                if busy := bool(backlog or in_hand or (idle_limit and service.queue.webhooks.backlog().waiting)):
                     activity.last_seen = time.monotonic()
                 elif idle_limit and time.monotonic() - activity.last_seen > idle_limit:
                     return
-            time.sleep(TICK_SECONDS)
+            if busy:
+                time.sleep(BUSY_TICK_SECONDS)
+            elif activity.stirred.wait(IDLE_TICK_SECONDS):
+                time.sleep(INTAKE_SECONDS)
     finally:
         server.should_exit = True

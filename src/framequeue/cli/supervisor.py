@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 STOP_PATIENCE_SECONDS = 15
 RESTART_SECONDS = 2.0
+HEAD_START_SECONDS = 0.9  # Of the first worker over the dispatcher, whose imports would hold up its own.
 REFUSED_AT_ONCE = 1000
 
 
@@ -32,7 +33,7 @@ class Supervisor:
         self._workers: dict[str, Process] = {}
         self._not_before: dict[str, float] = {}
         self._dispatcher: Process | None = None
-        self._dispatcher_started = -RESTART_SECONDS
+        self._dispatcher_due = time.monotonic() + HEAD_START_SECONDS
 
     def tend(self, overview: Overview) -> None:
         for queue in overview.queues:
@@ -52,8 +53,9 @@ class Supervisor:
         if self._dispatcher and self._dispatcher.exit_code is not None:
             log.warning("the dispatcher ended with code %d", self._dispatcher.stop())
             self._dispatcher = None
-        if not self._dispatcher and time.monotonic() > self._dispatcher_started + RESTART_SECONDS:
-            self._dispatcher, self._dispatcher_started = start_role(self._settings, "dispatcher"), time.monotonic()
+        if not self._dispatcher and time.monotonic() > self._dispatcher_due:
+            self._dispatcher = start_role(self._settings, "dispatcher")
+            self._dispatcher_due = time.monotonic() + RESTART_SECONDS
 
     def _ended(self, model: str, code: int) -> None:
         workers = [worker for worker in self._fleet.overview().workers if worker.model == model]

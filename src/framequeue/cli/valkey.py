@@ -20,6 +20,7 @@ OPTIONS = {
     "appendonly": "yes",
     "appendfsync": "always",
     "save": "",
+    "hz": "2",  # Its chores ten times a second are a third of an idle service's work.
     "maxmemory-policy": "noeviction",
     "hash-max-listpack-value": "512",
 }

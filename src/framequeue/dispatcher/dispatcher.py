@@ -21,7 +21,6 @@ from framequeue.tasks.routing import Router
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.2
 STOP_PATIENCE_SECONDS = 5
 
 
@@ -31,9 +30,11 @@ class Dispatcher:
         self._router = Router(load_catalog(settings.catalog))
         self._queue = Queue(settings)
         self._stopping = threading.Event()
+        self._woken = threading.Event()
 
     def stop(self) -> None:
         self._stopping.set()
+        self._woken.set()
 
     def run(self) -> None:
         """Returns after `stop`, with its batches handed back."""
@@ -45,9 +46,12 @@ class Dispatcher:
         threads = [threading.Thread(target=Sender(self._settings, self._queue, self._stopping).run, daemon=True)]
         threads[0].start()
         pulse = Pulse(self._settings, "batches")
-        while not self._stopping.wait(POLL_SECONDS):
+        listening = (self._stopping, "fq:batches", lambda _: self._woken.set())
+        threading.Thread(target=self._queue.records.listen_until, args=listening, daemon=True).start()
+        while not self._stopping.is_set():
+            self._woken.clear()
             try:
-                while lease := self._queue.batches.claim():
+                while not self._stopping.is_set() and (lease := self._queue.batches.claim()):
                     keeper = Keeper(self._settings, self._queue, self._router, lease, self._stopping)
                     threads = [thread for thread in threads if thread.is_alive()]
                     threads.append(threading.Thread(target=keeper.run, name=lease.id, daemon=True))
@@ -55,7 +59,7 @@ class Dispatcher:
                 pulse.beat()
             except RedisError as error:
                 log.warning("cannot reach Redis: %s", error)
-                self._stopping.wait(self._queue.tick_seconds)
+            self._woken.wait(self._queue.rest_seconds)  # Nothing announces that a lease has lapsed.
         deadline = time.monotonic() + STOP_PATIENCE_SECONDS
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))

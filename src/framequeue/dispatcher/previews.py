@@ -1,4 +1,4 @@
-"""Makes the thumbnails that the API orders. A child process does, since a decoder can crash or hang."""
+"""Makes the thumbnails that are ordered. A child process does, since a decoder can crash or hang."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ from redis import RedisError
 from framequeue.jobs.errors import JobError
 from framequeue.processes import Process, python_command
 from framequeue.settings import Settings
-from framequeue.store.previews import Orders
+from framequeue.store.previews import Order, Orders
 from framequeue.store.records import failure
 from framequeue.store.sources import Sources, open_blobs
 
@@ -30,7 +30,7 @@ def tend_previews(settings: Settings, stopping: threading.Event) -> None:
     orders = Orders(settings)
     while not stopping.wait(POLL_SECONDS):
         with suppress(RedisError):
-            if orders.waiting():
+            if orders.wait():
                 with tempfile.TemporaryFile() as given:  # Not in its arguments, where anyone could read the secrets.
                     pickle.dump(settings, given)
                     given.seek(0)
@@ -40,15 +40,15 @@ def tend_previews(settings: Settings, stopping: threading.Event) -> None:
                 child.stop()
 
 
-def preview(
-    sources: Sources, url: str, size: tuple[int, int], start: float, end: float | None, *, keyframes: bool
-) -> bytes:
-    """A JPEG within `size`. Of a video, it is the middle of that part."""
+def _preview(sources: Sources, order: Order) -> bytes:
+    """A JPEG. Of a video, it is the middle of that part."""
     from framequeue.media import Video, open_media
 
-    with sources.open(url) as file, open_media(file) as media:
+    size = (order.size, order.size)
+    with sources.open(order.url) as file, open_media(file) as media:
         if isinstance(media, Video):
-            (picture,) = media.read(media.pick(1, start, end, keyframes=keyframes), size)
+            # A search must show the frame that matched; any frame will do for a whole video.
+            (picture,) = media.read(media.pick(1, order.start, order.end, keyframes=order.end is None), size)
         else:
             picture = media.read(size)
     picture.thumbnail(size)
@@ -66,9 +66,7 @@ def _main() -> None:
         if order := orders.take():
             signal.alarm(LONGEST_SECONDS)  # With no handler it ends the process, even inside a C call.
             try:
-                # A search must show the frame that matched; any frame will do for a whole video.
-                size, whole = (order.size, order.size), order.end is None
-                answer = preview(sources, order.url, size, order.start, order.end, keyframes=whole)
+                answer = _preview(sources, order)
             except JobError as error:
                 answer = failure(error)
             signal.alarm(0)

@@ -1,6 +1,9 @@
 """report.html: one page that needs nothing else."""
 
+import asyncio
+import base64
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from io import BytesIO
 from itertools import islice
@@ -9,22 +12,23 @@ from typing import Any
 
 import jinja2
 import orjson
+from redis import RedisError
 
 from framequeue.dispatcher.context import Context
 from framequeue.dispatcher.inventory import Inventory
 from framequeue.dispatcher.output import Output
-from framequeue.dispatcher.thumbnails import thumbnails
 from framequeue.jobs.batch import BatchStatus, Effort
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.wording import byte_size, duration, shown_address
 from framequeue.models.interface import evenly
 from framequeue.store.outputs import parts
 from framequeue.store.outputs.manifest import REPORT
-from framequeue.store.sources import Sources
+from framequeue.store.previews import Order, order_preview
 from framequeue.tasks.batches import readable_url
 
 SAMPLES, SAMPLED_PARTS, EXAMPLES = 8, 4, 5
 PLOT_STEPS, INPUTS_A_STEP = 80, 10
+THUMBNAIL_SIZE = 240
 BUSY = 0.6
 STAGES = ("list", "fetch", "decode", "model", "write")
 
@@ -86,18 +90,21 @@ def _samples(context: Context, output: Output) -> list[dict[str, Any]]:
             rows += _spread(list({row["uri"]: row for row in contents.rows}.values()), SAMPLES // len(chosen))
     plan = context.record.plan
     sources = context.queue.sources.for_key(context.queue.keys.live(plan.key))
-    wanted = [(_if_granted(sources, row, plan.owner), row["start"], row["end"]) for row in rows]
-    pictures = thumbnails(context.settings, wanted) if wanted else []
-    return [row | {"thumbnail": x, "summary": _summary(row)} for row, x in zip(rows, pictures, strict=True)]
 
-
-def _if_granted(sources: Sources, row: parts.Row, owner: bool) -> str:
-    """Whoever can write to the output can put any address in a row."""
-    try:
-        sources.check(row["uri"], owner=owner)
-    except JobError:
+    async def thumbnail(row: parts.Row) -> str:
+        """In base64, or "" if it cannot be had."""
+        with suppress(JobError, RedisError):
+            sources.check(row["uri"], owner=plan.owner)  # Whoever can write to the output can put any address in a row.
+            url = readable_url(row["uri"], re.sub(r"\s", "", row["version"] or ""), plan.owner)
+            order = Order(url=url, size=THUMBNAIL_SIZE, start=row["start"] or 0, end=row["end"])
+            return base64.b64encode(await order_preview(context.settings, order)).decode()
         return ""
-    return readable_url(row["uri"], re.sub(r"\s", "", row["version"] or ""), owner)
+
+    async def thumbnails() -> list[str]:
+        return await asyncio.gather(*map(thumbnail, rows))
+
+    pairs = zip(rows, asyncio.run(thumbnails()), strict=True)
+    return [row | {"thumbnail": picture, "summary": _summary(row)} for row, picture in pairs]
 
 
 def _summary(row: parts.Row) -> str:

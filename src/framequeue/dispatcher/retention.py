@@ -46,7 +46,7 @@ class Retention:
     def _repeat(self, chore: Callable[[], bool]) -> None:
         """A chore says whether it has more to do at once."""
         busy = False
-        while not self._stopping.wait(0 if busy else self._queue.tick_seconds):
+        while not self._stopping.wait(0 if busy else self._queue.rest_seconds):
             try:
                 busy = chore()
             except Exception as error:

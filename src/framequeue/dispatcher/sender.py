@@ -63,29 +63,20 @@ class Sender:
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(AT_ONCE))
-        threading.Thread(target=self._listen, args=[loop], daemon=True).start()
+        listening = (self._stopping, "fq:deliveries", lambda _: loop.call_soon_threadsafe(self._woken.set))
+        threading.Thread(target=self._queue.records.listen_until, args=listening, daemon=True).start()
         self._poster = Poster(self._settings)
         while not self._stopping.is_set():
             self._woken.clear()
             await self._exchange(AT_ONCE - len(self._sending))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), POLL_SECONDS)
+            with suppress(TimeoutError):  # Nothing announces that a back-off is over.
+                await asyncio.wait_for(self._woken.wait(), POLL_SECONDS if self._windows else self._queue.rest_seconds)
         if self._sending:
             await asyncio.wait(self._sending, timeout=STOP_PATIENCE_SECONDS)
         for sending in self._sending:
             sending.cancel()  # Its lease brings it back.
         await self._exchange(room=0)
         await self._poster.close()
-
-    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        while not self._stopping.is_set():
-            with suppress(RedisError):
-                for news in self._queue.records.listen("fq:deliveries"):
-                    if self._stopping.is_set():
-                        return
-                    if news != []:
-                        loop.call_soon_threadsafe(self._woken.set)
-            self._stopping.wait(POLL_SECONDS)
 
     async def _exchange(self, room: int) -> None:
         lately = time.monotonic() - FORGOTTEN_AFTER_SECONDS
@@ -133,6 +124,5 @@ class Sender:
         return await self._poster.post(due, event_body(due, job, outcome))
 
     def _read_if_small(self, pointer: bytes) -> bytes | None:
-        with self._queue.blobs.open(pointer.decode()) as file:
-            outcome = file.read(LARGEST_RESULT + 1)
+        outcome = self._queue.blobs.read(pointer.decode(), LARGEST_RESULT + 1)
         return outcome if len(outcome) <= LARGEST_RESULT else None

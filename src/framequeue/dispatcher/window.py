@@ -11,6 +11,7 @@ from framequeue.dispatcher.inventory import Input
 from framequeue.jobs.errors import JobError
 from framequeue.models import Params
 from framequeue.store.batches import EndedItem
+from framequeue.store.records import fault_of
 from framequeue.store.sources import as_owner, scheme
 from framequeue.tasks.batches import new_item, readable_url
 
@@ -76,7 +77,7 @@ class Window:
         finished = int(item.finished or 0) / 1e6
         self._context.pace.note(finished, orjson.loads(item.timings or b"{}"))
         if item.status != b"succeeded":
-            error = JobError(**orjson.loads(item.error)) if item.error else JobError("canceled", "its job was canceled")
+            error = fault_of(item.error)
         # S3 refuses to give another version than the one asked for; a file has to be looked at again.
         if scheme(given.uri) == "file" or (error and error.code == "input_changed"):
             with suppress(JobError):
@@ -87,8 +88,5 @@ class Window:
                     return None
                 if version != given.version:
                     error = JobError("input_changed", f"it changed each of the {MAX_READS} times that it was read")
-        outcome = item.outcome or b""
-        if item.pointer and not error:
-            with self._context.queue.blobs.open(item.pointer.decode()) as file:
-                outcome = file.read()
-        return Ended(id, given, outcome, error, int(item.started or 0) / 1e6 or finished, finished)
+        outcome = self._context.queue.blobs.read(item.pointer.decode()) if item.pointer and not error else item.outcome
+        return Ended(id, given, outcome or b"", error, int(item.started or 0) / 1e6 or finished, finished)

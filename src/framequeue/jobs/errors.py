@@ -1,6 +1,10 @@
 """Failures with a stable code and a message that a user can act on."""
 
-from pydantic import ValidationError
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class JobError(Exception):
@@ -32,3 +36,10 @@ def explain(error: ValidationError, *root: str) -> str:
         reason = reason.removeprefix("Value error, ")
         faults.append(f"{place}: {reason}" if place else reason)
     return "; ".join(faults[:10])
+
+
+def validated(shape: type[Shape], given: Any, *root: str, code: str = "invalid_request") -> Shape:
+    try:
+        return shape.model_validate(given)
+    except ValidationError as error:
+        raise JobError(code, explain(error, *root)) from error

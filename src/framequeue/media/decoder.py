@@ -21,6 +21,8 @@ from framequeue.media.timeline import Timeline
 # FFmpeg's own VP8 and VP9 decoders drop the alpha channel.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _MOST_THREADS = 16
+# A skipped frame takes one of FFmpeg's threads and leaves it idle, so a thread a core would not fill the cores.
+_THREADS_A_CORE = 3
 # Groups decoded side by side are held in memory, so only so many, and only small ones.
 _MOST_LANES = 4
 _MOST_FRAMES_AHEAD = 4
@@ -37,10 +39,11 @@ class Decoder:
         self._demuxer = demuxer
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._cores = min(cores, _MOST_THREADS)
+        threads = min(_THREADS_A_CORE * cores, _MOST_THREADS) if cores > 1 else 1
         packets = _opening_packets(demuxer.from_start())
         if (keyframe := next(packets, None)) is None:
             raise corrupt("it holds no keyframe")
-        self._codec = Codec(demuxer.stream.codec_context, keyframe, threads=0)
+        self._codec = Codec(demuxer.stream.codec_context, keyframe, threads)
         # Only a decoded frame tells the rotation, and which frame is really the first.
         if (frame := next(self._codec.decode(chain([keyframe], packets)), None)) is None:
             raise corrupt("it holds no whole video frame")
@@ -54,7 +57,7 @@ class Decoder:
         )
         tags = {name.lower(): value for name, value in demuxer.stream.metadata.items()}
         if tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(self._codec.name) in av.codecs_available:
-            self._codec = self._codec.copy(threads=0, name=_ALPHA_DECODERS[self._codec.name])
+            self._codec = self._codec.copy(threads, name=_ALPHA_DECODERS[self._codec.name])
         # Interlaced H.264 may spread a frame over two packets.
         has_fields = self._codec.name == "h264" and frame.interlaced_frame
         self._packets_are_frames = not (self.timeline.untimed or has_fields)

@@ -12,8 +12,8 @@ from av.video.stream import VideoStream
 
 from framequeue.jobs.errors import JobError
 from framequeue.media.boxes import FIRST_BOXES, nested_boxes, read_at
-from framequeue.media.heap import release_freed_memory
 from framequeue.media.refusals import MAX_PIXELS, check_frame_count, check_pixels, corrupt, truncated
+from framequeue.processes import release_freed_memory
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
 

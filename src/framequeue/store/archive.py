@@ -115,8 +115,7 @@ class Archive:
             return None
 
     def _read_pack(self, name: str) -> Pack:
-        with self._blobs.open(_file(name)) as file:
-            pack = orjson.loads(file.read())
+        pack = orjson.loads(self._blobs.read(_file(name)))
         check_format(_file(name), pack["v"])
         jobs = {id: {field: text.encode() for field, text in record.items()} for id, record in pack["jobs"].items()}
         return Pack(pack["key"], jobs, pack["retained_since"])

@@ -8,6 +8,7 @@
 --   fq:batches:ended    zset  those that have ended, by when
 --   fq:batches:leases   zset  those that need a dispatcher, by when another may take them
 --   fq:outputs          hash  by output, the batch that has it
+--   fq:batches          channel  says that a batch needs a dispatcher
 
 local KEPT_EVENTS = 50
 local MAX_RUNNING_BATCHES = 100  -- For one key. Each costs a dispatcher threads and a window of jobs.
@@ -34,7 +35,10 @@ local function become(id, status, error)
   if status == 'running' then open_lane(model, id) else call('ZREM', lanes(model), id) end
 end
 
-local function call_dispatcher(id) call('ZADD', 'fq:batches:leases', 'NX', 0, id) end
+local function call_dispatcher(id)
+  call('ZADD', 'fq:batches:leases', 'NX', 0, id)
+  news['fq:batches'] = true
+end
 
 local function pause(id, error)
   become(id, 'paused', error)
@@ -244,7 +248,8 @@ function duties.settle(id, status)
   call('HDEL', batch(id), 'token')
   if ending == 'running' or (ending == 'paused' and status ~= 'paused') then
     call('HSET', batch(id), 'interrupted', 1)
-    return call('ZADD', 'fq:batches:leases', 0, id)
+    call('ZREM', 'fq:batches:leases', id)
+    return call_dispatcher(id)
   end
   call('ZREM', 'fq:batches:leases', id)
   if ending == 'paused' then return end

@@ -12,7 +12,17 @@ from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import Failure
 from framequeue.jobs.keys import OPERATOR
 from framequeue.store.outputs.manifest import Recipe
-from framequeue.store.records import Record, Records, as_record, check_format, failure, for_key, microseconds, moment
+from framequeue.store.records import (
+    Record,
+    Records,
+    as_record,
+    check_format,
+    failure,
+    for_key,
+    key_reused,
+    microseconds,
+    moment,
+)
 
 
 class Plan(BaseModel):
@@ -145,7 +155,7 @@ class Batches:
         if verdict == b"busy":
             raise _busy(found)
         if verdict == b"reused":
-            raise JobError("idempotency_key_reused", "this Idempotency-Key was used with a different request")
+            raise key_reused()
         return str(found.decode())
 
     def get(self, id: str) -> BatchRecord | None:

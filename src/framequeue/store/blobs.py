@@ -65,6 +65,10 @@ class Blobs(ABC):
     def presign_upload(self, key: str, seconds: int) -> str | None:
         """An address that takes a PUT, or None if the store has no server of its own."""
 
+    def read(self, key: str, limit: int = -1) -> bytes:
+        with self.open(key) as file:
+            return file.read(limit)
+
     def put(self, key: str, data: bytes) -> None:
         writer = self.writer(key)
         try:

@@ -2,5 +2,5 @@
 
 local reply = operations[ARGV[1]]()
 if #ended > 0 then call('PUBLISH', 'fq:finished', table.concat(ended, ' ')) end
-if has_news_for_senders then call('PUBLISH', 'fq:deliveries', 'due') end
+for channel in pairs(news) do call('PUBLISH', channel, 'due') end
 return reply

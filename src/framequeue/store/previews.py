@@ -1,4 +1,4 @@
-"""Thumbnails, on their way from a dispatcher, which has decoders, to the API, which has none.
+"""Thumbnails, on their way from a dispatcher's decoding child to the API or to a batch's report.
 
 fq:previews      list     orders
 fq:preview:ID    channel  the answer to one, which is never stored: a JPEG, or a failure as JSON
@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 from framequeue.jobs.errors import JobError
 from framequeue.settings import Settings
 from framequeue.store.drafts import TIMEOUTS
+from framequeue.store.records import QUIET_SECONDS
 
 ORDERS = "fq:previews"
 MAX_ORDERS = 256
@@ -53,8 +54,9 @@ class Orders:
     def __init__(self, settings: Settings) -> None:
         self._redis: Any = redis.Redis.from_url(settings.redis_url, **TIMEOUTS)
 
-    def waiting(self) -> bool:
-        return bool(self._redis.exists(ORDERS))
+    def wait(self) -> bool:
+        """Whether there is an order within a few seconds. It stays where it is."""
+        return bool(self._redis.blmove(ORDERS, ORDERS, QUIET_SECONDS, "LEFT", "LEFT"))
 
     def take(self) -> Order | None:
         """The next that is still awaited, or None after a quiet second."""

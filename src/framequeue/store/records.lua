@@ -19,22 +19,19 @@
 --   fq:finished                channel ids of jobs that have just ended or been deleted
 --
 -- A job that asks for a kind of hardware has a `queue`, MODEL@HARDWARE, which is a model of its own in these keys.
--- The other Lua files follow this one, in one script.
+-- The other Lua files follow this one, in one script. records.py puts the constants that it shares before them.
 -- Times are microseconds on Redis's clock, so that workers' clocks do not matter.
 
-local FORMAT = 1
 local MAX_CRASHES, MAX_TRIES, MAX_LOSSES, LOSSES_BEFORE_ALONE = 3, 8, 10, 2
-local LIVE_PER_BULK = 9
 local SWEEP_LIMIT, SCAN_LIMIT = 1000, 5000
 local SECOND = 1000000
-local IDEMPOTENCY_SECONDS = 86400
-local OPERATOR = 'operator'
 local RECORD_OVERHEAD_BYTES = 800
 
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] * SECOND + clock[2]
 local ended = {}
+local news = {}  -- The channels on which to say that something is due.
 local deliver  -- webhooks.lua
 
 local cursor = 1
@@ -386,7 +383,7 @@ end
 
 -- Does what time alone brings about. Gives the models whose workers need waking.
 function operations.sweep()
-  if take() == '1' and call('EXISTS', 'fq:leases') == 1 and has_been_calm(tonumber(take())) then
+  if call('EXISTS', 'fq:leases') == 1 and has_been_calm(tonumber(take())) then
     for _, id in ipairs(due('fq:leases')) do lose(id) end
   end
   for _, id in ipairs(due('fq:deadlines')) do expire(id) end

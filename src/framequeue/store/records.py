@@ -1,7 +1,8 @@
 """The job records in Redis. `records.lua` holds the key layout and every transition."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -25,8 +26,15 @@ SCRIPT = ("records.lua", "batches.lua", "fleet.lua", "webhooks.lua", "retention.
 ADMISSIONS = ("submit", "create_batch")
 FORMAT = 1
 IDEMPOTENCY_SECONDS = 86_400
+LIVE_PER_BULK = 9
+SHARED_CONSTANTS = (
+    "local FORMAT, IDEMPOTENCY_SECONDS, LIVE_PER_BULK, OPERATOR = "
+    f"{FORMAT}, {IDEMPOTENCY_SECONDS}, {LIVE_PER_BULK}, '{OPERATOR}'\n"
+)
+QUIET_SECONDS, RECONNECT_SECONDS = 3, 0.25
 
 Record = dict[str, bytes]
+Channel = Literal["fq:finished", "fq:deliveries", "fq:batches"]
 Ending = Literal["succeeded", "stored", "failed", "retry", "suspected", "crashed_decoder", "crashed_model", "released"]
 
 
@@ -105,6 +113,15 @@ def check_format(what: str, version: bytes | int) -> None:
         raise JobError("newer_format", f"{what} was made by a newer framequeue; upgrade this one")
 
 
+def fault_of(error: bytes | None) -> JobError:
+    """From the `error` of a job that has ended without succeeding."""
+    return JobError(**orjson.loads(error)) if error else JobError("canceled", "the job was canceled")
+
+
+def key_reused() -> JobError:
+    return JobError("idempotency_key_reused", "this Idempotency-Key was used with a different request")
+
+
 def key_of(record: Record) -> str:
     return record["key"].decode() if "key" in record else OPERATOR
 
@@ -137,7 +154,7 @@ class Records:
             # One more try covers a connection gone stale; an outage is for the caller to handle.
             retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
         )
-        script = b"\n".join(Path(__file__).with_name(name).read_bytes() for name in SCRIPT)
+        script = SHARED_CONSTANTS.encode() + b"\n".join(Path(__file__).with_name(name).read_bytes() for name in SCRIPT)
         self._script = self.redis.register_script(b"#!lua flags=allow-oom\n" + script)
         self._admitting_script = self.redis.register_script(b"#!lua\n" + script)
         self._lease = microseconds(settings.lease_seconds)
@@ -213,9 +230,9 @@ class Records:
         cursor, ids = self.run("list", key, after, limit, status, model, task)
         return {id: record for id in names(ids) if (record := self.get(id))}, cursor.decode()
 
-    def sweep(self, *, reap: bool, calm: float = 0) -> list[str]:
+    def sweep(self, *, calm: float = 0) -> list[str]:
         """Lapsed leases are reaped only once Redis has taken sweeps for `calm` seconds, with no gap as long."""
-        return names(self.run("sweep", int(reap), microseconds(calm)))
+        return names(self.run("sweep", microseconds(calm)))
 
     def remember(self, name: str, value: str, seconds: int) -> str:
         """Keeps a value for a while, unless the name already has one. Gives the one that stands."""
@@ -226,19 +243,22 @@ class Records:
         value = self.redis.get(f"fq:memo:{name}")
         return None if value is None else str(value.decode())
 
-    def listen(self, name: Literal["fq:finished", "fq:deliveries"]) -> Iterator[list[str] | None]:
-        """The words of each message; [] after each quiet second; None whenever some may have been missed."""
-        with self.redis.pubsub() as channel:
-            channel.subscribe(name)
-            while True:
-                message = channel.get_message(timeout=1)
-                if message is None:
-                    channel.ping()  # A connection that died silently would never say so.
-                    yield []
-                elif message["type"] == "subscribe":
-                    yield None
-                elif message["type"] == "message":
-                    yield message["data"].decode().split()
+    def listen_until(self, stop: threading.Event, name: Channel, hear: Callable[[list[str] | None], object]) -> None:
+        """`hear` gets the words of each message, and None whenever some may have been missed."""
+        while not stop.is_set():
+            with suppress(redis.RedisError), self.redis.pubsub() as channel:
+                channel.subscribe(name)
+                while True:
+                    message = channel.get_message(timeout=QUIET_SECONDS)
+                    if stop.is_set():
+                        return
+                    if message is None:
+                        channel.ping()  # A connection that died silently would never say so.
+                    elif message["type"] == "subscribe":
+                        hear(None)
+                    elif message["type"] == "message":
+                        hear(message["data"].decode().split())
+            stop.wait(RECONNECT_SECONDS)
 
 
 def reach(settings: Settings) -> Records:

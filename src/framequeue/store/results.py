@@ -57,8 +57,7 @@ def read_picture(blobs: Blobs, pointer: str, name: str) -> bytes:
     found = re.fullmatch(r"([0-9]{1,9})\.png", name)
     if not (pointer and found and blobs.exists(key := _picture_key(pointer, found[1]))):
         raise JobError("not_found", f"the job has no file {name!r}")
-    with blobs.open(key) as file:
-        return file.read()
+    return blobs.read(key)
 
 
 def delete_result(blobs: Blobs, pointer: str) -> None:

@@ -13,7 +13,6 @@
 
 local KEPT_TRIES, KEPT_DELIVERED, KEPT_SECRETS = 20, 100000, 5
 local RECEIVERS_A_SERVER = 16
-local has_news_for_senders = false
 
 local function delivery(id) return 'fq:delivery:' .. id end
 local function waiting(receiver) return 'fq:receiver:' .. receiver end
@@ -66,7 +65,7 @@ local function make_due(id)
   call('ZADD', waiting(receiver), now, id)
   call('HINCRBY', 'fq:deliveries:counts', 'pending', 1)
   reschedule(receiver)
-  has_news_for_senders = true
+  news['fq:deliveries'] = true
   return receiver
 end
 

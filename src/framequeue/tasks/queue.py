@@ -3,9 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable
-from concurrent.futures import Future
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from redis import RedisError
@@ -17,11 +15,10 @@ from framequeue.store.batches import Batches
 from framequeue.store.fleet import Fleet
 from framequeue.store.jobs import Jobs
 from framequeue.store.keys import Keys
-from framequeue.store.records import NewJob, Record, Records
+from framequeue.store.records import NewJob, Record, Records, key_reused
 from framequeue.store.sources import Sources, open_blobs
 from framequeue.store.webhooks import Webhooks
 from framequeue.tasks.app import DRAIN, celery_app, queue_name
-from framequeue.tasks.grouping import Grouper
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +26,15 @@ log = logging.getLogger(__name__)
 class Accepted(NamedTuple):
     id: str  # The job's own, or that of the first job with its idempotency key.
     record: Record | None  # If it is new.
+
+
+def _answer(job: NewJob, id: str, created: int) -> Accepted | JobError:
+    if id == "reused":
+        return key_reused()
+    if id == "full":
+        message = f"this key may have {job.max_queued} unfinished jobs (max_queued); wait for some to end"
+        return JobError("too_many_jobs", message)
+    return Accepted(id, job.as_queued(created) if created and id == job.id else None)
 
 
 class Queue:
@@ -44,36 +50,14 @@ class Queue:
         self.celery = celery_app(settings)
         self._lease_seconds = settings.lease_seconds
         self.tick_seconds = min(1, settings.lease_seconds / 5)
+        self.rest_seconds = 2 * self.tick_seconds  # Between looks for what is seldom there.
         self.swept_at = time.monotonic()
 
-    def submit(self, job: NewJob) -> Future[Accepted]:
-        """Resolves once the job is on disk."""
-        future: Future[Accepted] = Future()
-        future.set_running_or_notify_cancel()  # A caller that hangs up must not cancel it under the writer.
-        self._submissions.add((job, future))
-        return future
-
-    @cached_property
-    def _submissions(self) -> Grouper[tuple[NewJob, Future[Accepted]]]:
-        return Grouper(self._write)
-
-    def _write(self, group: list[tuple[NewJob, Future[Accepted]]]) -> None:
-        try:
-            ids, asleep, created = self.records.submit([job for job, _ in group])
-        except Exception as error:
-            for _, future in group:
-                future.set_exception(error)
-            return
+    def submit(self, jobs: Sequence[NewJob]) -> list[Accepted | Exception]:
+        """In one write. Each is accepted, or else refused with a `JobError`."""
+        ids, asleep, created = self.records.submit(jobs)
         self.wake(asleep)
-        for (job, future), id in zip(group, ids, strict=True):
-            if id == "reused":
-                message = "this Idempotency-Key was used with a different request"
-                future.set_exception(JobError("idempotency_key_reused", message))
-            elif id == "full":
-                message = f"this key may have {job.max_queued} unfinished jobs (max_queued); wait for some to end"
-                future.set_exception(JobError("too_many_jobs", message))
-            else:
-                future.set_result(Accepted(id, job.as_queued(created) if created and id == job.id else None))
+        return [_answer(job, id, created) for job, id in zip(jobs, ids, strict=True)]
 
     def wake(self, models: Iterable[str]) -> None:
         for model in models:
@@ -90,7 +74,7 @@ class Queue:
         """Expires, retries and reaps jobs, and makes up for lost wake-ups. Any number of these may run."""
         while not stop.wait(self.tick_seconds):
             try:
-                asleep = self.records.sweep(reap=True, calm=self._lease_seconds / 2)
+                asleep = self.records.sweep(calm=self._lease_seconds / 2)
             except RedisError:
                 continue
             self.swept_at = time.monotonic()

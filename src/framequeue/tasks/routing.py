@@ -1,9 +1,7 @@
 """Which model takes a request, and whether it can."""
 
-from pydantic import ValidationError
-
 from framequeue.catalog import Entry, find_entry
-from framequeue.jobs.errors import JobError, SetupError, explain
+from framequeue.jobs.errors import JobError, SetupError, validated
 from framequeue.jobs.request import Input, JobRequest
 from framequeue.jobs.workers import ModelInfo
 from framequeue.models import Model, Params
@@ -52,10 +50,7 @@ class Router:
             raise JobError("unknown_task", f"{model} cannot {task}; it can {', '.join(self._tasks[model])}")
         if in_batch and self._tasks[model][task].gives_pictures:
             raise JobError("unknown_task", f"a batch has no place for the pictures of {task}; submit jobs instead")
-        try:
-            params = self._tasks[model][task].model_validate(request.params)
-        except ValidationError as error:
-            raise JobError("invalid_params", explain(error, "params")) from error
+        params = validated(self._tasks[model][task], request.params, "params", code="invalid_params")
         _check_inputs(request, params)
         return model, params
 

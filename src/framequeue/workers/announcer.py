@@ -30,7 +30,7 @@ class Announcer:
         self._watch = Watch(settings.stall_seconds)
         self._pulse = Pulse(settings, f"{info.model} on {info.device}", settings.lease_seconds)
         self._joined = False
-        self._backlog = 0
+        self.backlog = 0  # The jobs that waited for this worker at its last announcement.
         self._announcing = threading.Lock()
 
     def join(self) -> None:
@@ -52,7 +52,7 @@ class Announcer:
         with self._announcing:
             view = self._view(stopping)
             # A failure stays on show for a while, so that the jobs that wait can say why.
-            weights, self._backlog = self._queue.fleet.announce(view, leaving=stopped and view.state != "failed")
+            weights, self.backlog = self._queue.fleet.announce(view, leaving=stopped and view.state != "failed")
         if view.state == "ready":
             if weights != view.weights:
                 raise self._clash(weights)
@@ -65,7 +65,7 @@ class Announcer:
         working = self._joined and view.state == "ready"
         signs = {
             "its model has shown no progress": self._model.signs_of_life,
-            "it has taken none of the jobs that wait": commits if self._backlog and not attempts else None,
+            "it has taken none of the jobs that wait": commits if self.backlog and not attempts else None,
             "it has been unable to commit its results": commits if any(x.ended for x in attempts) else None,
         }
         stall = self._watch.stall(signs if working else dict.fromkeys(signs))

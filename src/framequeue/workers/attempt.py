@@ -13,7 +13,6 @@ from framequeue.models import Params
 from framequeue.store.records import Claim
 from framequeue.store.results import take_pictures
 from framequeue.tasks.submission import Spec
-from framequeue.workers.lending import Loan
 from framequeue.workers.pieces import Given, Segment, Shown, Work
 
 
@@ -29,7 +28,6 @@ class Attempt:
     ended: bool = False
     began: float = field(default_factory=time.monotonic)
     opening_seconds: float = 0  # In fetching and decoding, up to its first piece.
-    loan: Loan | None = None  # Of the file that is being read, if that is remote.
     unsaved: set[int] = field(default_factory=set)  # The parts that are on their way to a checkpoint.
     giving_way: bool = False  # It starts no more segments, and goes back to the queue.
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from redis import RedisError
 
 from framequeue.store.records import Records
-from framequeue.tasks.grouping import Grouper
 from framequeue.workers.attempt import Attempt, Piece
+from framequeue.workers.grouping import Grouper
 
 # Taking a video up again means fetching it again, so a turn lasts many times as long as that took.
 TURN_PER_OPENING = 10

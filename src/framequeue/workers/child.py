@@ -22,6 +22,7 @@ from framequeue.processes import Process, python_command
 HEADER_BYTES = 8
 MAX_DESCRIPTORS = 253  # Linux's limit for one message.
 MFD_CLOEXEC = 1
+MODEL_PROCESS, DECODER_PROCESS = "framequeue.workers.model_process", "framequeue.workers.decoder_process"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -13,15 +13,13 @@ from PIL import Image
 
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.media import MediaInfo
-from framequeue.jobs.request import MAX_FRAMES
 from framequeue.media import Video, open_media
 from framequeue.workers.child import Report, answer_calls
 from framequeue.workers.lending import readable
-from framequeue.workers.pieces import Decoded, Order, Segment, Shown
+from framequeue.workers.pieces import Decoded, Order, Segment, Shown, check_pixels_shown
 
 MAX_SEGMENTS = 20_000
 MAX_SEGMENTS_FRAMES = 1_000_000
-MAX_PIXELS_SHOWN = 2**30
 MAX_MEMORY_BYTES = 8 * 2**30  # For the bombs that no header gives away.
 
 
@@ -84,11 +82,9 @@ class Decoder:
             if media.info.kind not in order.accepts:
                 message = f"this is a {media.info.kind} file, where only {' or '.join(order.accepts)} will do"
                 raise JobError("invalid_input", message.replace("a image", "an image"))
-            if (frames := order.frames if isinstance(media, Video) else 1) > order.frames_left:
-                raise JobError("too_large", f"a job's inputs may come to {MAX_FRAMES} frames; split the job")
+            frames = order.frames if isinstance(media, Video) else 1
             self._size = size = _size_shown(media.info, order)
-            if memory.seek(0, os.SEEK_END) // 3 + frames * math.prod(size) > MAX_PIXELS_SHOWN:
-                raise JobError("too_large", f"a job's frames may come to {MAX_PIXELS_SHOWN} pixels; ask for fewer")
+            check_pixels_shown(memory.seek(0, os.SEEK_END) // 3 + frames * math.prod(size))
             shown_at = None if order.exact else size
             if not isinstance(media, Video):
                 self._append(memory, iter([media.read(shown_at)]))

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
 
-from framequeue.workers.child import Child
-
-MODULE = "framequeue.workers.decoder_process"
+from framequeue.workers.child import DECODER_PROCESS, Child
 
 
 class _Places:
@@ -26,9 +24,10 @@ class _Places:
 
 class Decoders:
     def __init__(self, size: int) -> None:
+        self.size = size
         # Long videos keep their decoders, so bulk work leaves one for live jobs.
         self._places, self._bulk_places = _Places(size + 1), _Places(size)
-        self._idle = [Child(MODULE)]  # Started now, so that the first job finds it warm.
+        self._idle = [Child(DECODER_PROCESS)]  # Started now, so that the first job finds it warm.
 
     @contextmanager
     def borrow(self, *, live: bool) -> Iterator[Child]:
@@ -44,5 +43,5 @@ class Decoders:
             while not (decoder := self._idle.pop()).alive:
                 decoder.close()
         except IndexError:
-            return Child(MODULE)
+            return Child(DECODER_PROCESS)
         return decoder

@@ -12,10 +12,10 @@ from redis import RedisError
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.store.records import Claim, Ending, Outcome, failure
 from framequeue.store.results import delete_result, has_pictures, put_result
-from framequeue.tasks.grouping import Grouper
 from framequeue.tasks.queue import Queue
 from framequeue.workers.attempt import Attempt
 from framequeue.workers.faults import model_fault
+from framequeue.workers.grouping import Grouper
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,13 @@ from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models import Frames, ImageIds, Request, Unfinished
+from framequeue.processes import release_freed_memory
 from framequeue.settings import Settings
 from framequeue.store.results import inline_picture
 from framequeue.workers.child import Report, answer_calls
 from framequeue.workers.faults import model_fault
 from framequeue.workers.pieces import Answer, Loaded, Shown, Work
+from framequeue.workers.weights import weights_digest
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +76,9 @@ class Host:
         except Exception as error:
             log.exception("%s failed to load", entry.name)
             raise SetupError(f"{entry.name} failed to load: {error!r}") from error
+        release_freed_memory()
         facts = {"image_size": model.size, "number_types": backend.precisions} | model.facts
-        return Loaded(model.size, model.keeps_shape, model.resample, facts)
+        return Loaded(model.size, model.keeps_shape, model.resample, facts, weights_digest(entry, settings.cache))
 
     def run(self, files: list[BinaryIO], staying: list[int], joining: dict[int, Work]) -> dict[int, Answer]:
         """One step, for unfinished items and new ones, by key. `files` has the pixels of each new one that has any."""

@@ -7,12 +7,20 @@ from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import Kind, MediaInfo
 from framequeue.models.interface import ImageIds, InputKind, Params, Resample, Unfinished
 
+MAX_PIXELS_SHOWN = 2**30
+
+
+def check_pixels_shown(count: int) -> None:
+    if count > MAX_PIXELS_SHOWN:
+        raise JobError("too_large", f"a job's frames may come to {MAX_PIXELS_SHOWN} pixels; ask for fewer")
+
 
 class Loaded(NamedTuple):
     size: tuple[int, int]
     keeps_shape: bool
     resample: Resample
     facts: dict[str, Any]
+    weights: str
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,6 @@ class Order:
     resample: Resample
     exact: bool  # Decode at full size, although a smaller one would look the same to the model.
     accepts: tuple[InputKind, ...]
-    frames_left: int
     frames: int
     start: float
     end: float | None

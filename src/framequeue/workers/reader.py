@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple
 
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import MediaInfo
@@ -16,11 +17,19 @@ from framequeue.store.sources import Sources
 from framequeue.workers.attempt import Attempt, Piece
 from framequeue.workers.child import Child, shared_memory
 from framequeue.workers.decoders import Decoders
+from framequeue.workers.gathering import gather
 from framequeue.workers.lending import Loan
 from framequeue.workers.pieces import Decoded, Given, Loaded, Order, Shown
 
 TEXT, IDS = MediaInfo(kind="text"), MediaInfo(kind="image")
 MAX_SEGMENTS_BYTES = 256 * 2**20
+FILES_A_DECODER = 3  # Of one job at once: the others are being fetched, or wait for a slower one before them.
+
+
+class Read(NamedTuple):
+    info: MediaInfo
+    given: Given
+    ask: Callable[..., Any] | None = None  # Calls the decoder that has the job's segments to come.
 
 
 @contextmanager
@@ -39,9 +48,9 @@ def _check_result_size(attempt: Attempt) -> None:
         raise JobError("too_large", f"{found}; use longer segments or fewer labels, or split the job by start and end")
 
 
-def _literal(given: Input) -> tuple[MediaInfo, Given]:
+def _literal(given: Input) -> Read:
     """An input that is in the job's record."""
-    return (IDS, ImageIds(given.image_ids)) if given.image_ids else (TEXT, given.text or "")
+    return Read(IDS, ImageIds(given.image_ids)) if given.image_ids else Read(TEXT, given.text or "")
 
 
 def text_piece(attempt: Attempt) -> Piece | None:
@@ -49,25 +58,26 @@ def text_piece(attempt: Attempt) -> Piece | None:
     if any(given.urls for given in attempt.spec.inputs):
         return None
     inputs = [_literal(given) for given in attempt.spec.inputs]
-    attempt.media = [info for info, _ in inputs]
-    return Piece(attempt, [given for _, given in inputs])
+    attempt.media = [read.info for read in inputs]
+    return Piece(attempt, [read.given for read in inputs])
 
 
 class Reader:
     def __init__(self, sources: Sources, decoders: Decoders, model: Loaded, exact: bool, timeout: float) -> None:
         self._sources = sources
         self._decoders = decoders
+        self._at_once = FILES_A_DECODER * decoders.size
         self._model = model
         self._exact = exact
         self._timeout = timeout
 
     def read(self, attempt: Attempt, hand_on: Callable[[Piece], None]) -> bool:
         """Whether every piece that has no result yet was handed on."""
-        piece = Piece(attempt, [], shared_memory(), threading.Event())
+        piece = Piece(attempt, [], memory := shared_memory(), threading.Event())
         with ExitStack() as held:
             with ExitStack() as on_error:
                 on_error.callback(piece.release)
-                decoder = self._read_inputs(piece, held)
+                ask = self._read_inputs(piece, memory, held)
                 on_error.pop_all()
             attempt.results = {part: x for part, x in attempt.results.items() if part <= len(attempt.segments)}
             if 0 in attempt.results:
@@ -82,47 +92,53 @@ class Reader:
                     return False
                 _check_result_size(attempt)
                 before, (whole,) = piece.done, piece.inputs
-                assert decoder and before and isinstance(whole, Shown)
+                assert ask and before and isinstance(whole, Shown)
                 shown = whole._replace(frames=len(times), times=times, span=(start, end))
                 piece = Piece(attempt, [shown], memory := shared_memory(), threading.Event(), part)
-                self._call(attempt, decoder, "next_segment", files=[memory])
+                ask("next_segment", files=[memory])
                 attempt.unsaved.add(part)
                 hand_on(piece)
                 before.wait()  # So a video of any length has two segments waiting at most.
         return True
 
-    def _read_inputs(self, piece: Piece, held: ExitStack) -> Child | None:
-        """Gives the decoder that has the job's segments to come, if any. `held` keeps it borrowed."""
-        attempt = piece.attempt
-        decoder = None
-        for index, given in enumerate(attempt.spec.inputs):
-            with _naming(f"input {index}", len(attempt.spec.inputs) > 1):
-                if not given.urls:
-                    info, shown = _literal(given)
-                elif given.url is not None:
-                    (info, shown, _), decoder = self._read_file(piece, given.url, self._order(piece), held)
-                else:
-                    info, shown = self._read_frames(piece, given.urls, held)
-            attempt.media.append(info)
-            piece.inputs.append(shown)
-        return decoder
+    def _read_inputs(self, piece: Piece, memory: BinaryIO, held: ExitStack) -> Callable[..., Any] | None:
+        """`held` keeps a decoder that has segments to come."""
+        attempt, inputs = piece.attempt, piece.attempt.spec.inputs
+        # What is decoded ahead is no more than a job may have.
+        most_frames = max(len(given.frames or ()) or attempt.params.frames for given in inputs)
+        reads = [partial(self._read_input, attempt, given, held) for given in inputs]
+        with closing(gather(reads, memory, min(self._at_once, MAX_FRAMES // most_frames))) as gathered:
+            for index, given in enumerate(inputs):
+                with _naming(f"input {index}", len(inputs) > 1):
+                    read = next(gathered)
+                    attempt.media.append(read.info)
+                    piece.inputs.append(read.given)
+                    if given.urls and piece.rows > MAX_FRAMES:
+                        raise JobError("too_large", f"a job's inputs may come to {MAX_FRAMES} frames; split the job")
+        return read.ask
 
-    def _read_frames(self, piece: Piece, urls: list[str], held: ExitStack) -> tuple[MediaInfo, Shown]:
-        params = piece.attempt.params
-        if "frames" in params.model_fields_set:
-            urls = evenly(urls, min(params.frames, len(urls)))
-        order = replace(self._order(piece), accepts=("image",), zoom=1)
-        frames = []
-        for number, url in enumerate(urls):
-            with _naming(f"frame {number}", needed=True):
-                frames.append(self._read_file(piece, url, order, held)[0])
-            # The first frame sets the size for all.
-            order = replace(order, size=frames[0].shown.size, keeps_shape=False, frames_left=order.frames_left - 1)
-        return frames[0].info.model_copy(update={"kind": "video"}), Shown("video", len(urls), order.size)
+    def _read_input(self, attempt: Attempt, given: Input, held: ExitStack, memory: BinaryIO) -> Read:
+        if given.url is not None:
+            return self._read_file(attempt, given.url, self._order(attempt), held, memory)
+        return self._read_frames(attempt, given.urls, held, memory) if given.urls else _literal(given)
 
-    def _order(self, piece: Piece) -> Order:
-        """For the piece's next input."""
-        params = piece.attempt.params
+    def _read_frames(self, attempt: Attempt, urls: list[str], held: ExitStack, memory: BinaryIO) -> Read:
+        if "frames" in attempt.params.model_fields_set:
+            urls = evenly(urls, min(attempt.params.frames, len(urls)))
+        order = replace(self._order(attempt), accepts=("image",), zoom=1)
+        with _naming("frame 0", needed=True):
+            info, first, _ = self._read_file(attempt, urls[0], order, held, memory)
+        assert isinstance(first, Shown)
+        order = replace(order, size=first.size, keeps_shape=False)  # The first frame sets the size for all.
+        reads = [partial(self._read_file, attempt, url, order, held) for url in urls[1:]]
+        with closing(gather(reads, memory, self._at_once)) as gathered:
+            for number in range(1, len(urls)):
+                with _naming(f"frame {number}", needed=True):
+                    next(gathered)
+        return Read(info.model_copy(update={"kind": "video"}), Shown("video", len(urls), first.size))
+
+    def _order(self, attempt: Attempt) -> Order:
+        params = attempt.params
         return Order(
             size=self._model.size,
             keeps_shape=self._model.keeps_shape,
@@ -130,42 +146,41 @@ class Reader:
             resample=params.resample or self._model.resample,
             exact=self._exact,
             accepts=params.accepts,
-            frames_left=MAX_FRAMES - piece.rows,
             frames=params.frames,
             start=params.start,
             end=params.end,
             keyframes=params.sampling == "keyframes",
             segment_seconds=params.segment_seconds,
-            done=frozenset(piece.attempt.results),
+            done=frozenset(attempt.results),
         )
 
-    def _read_file(self, piece: Piece, url: str, order: Order, held: ExitStack) -> tuple[Decoded, Child | None]:
-        attempt = piece.attempt
+    def _read_file(self, attempt: Attempt, url: str, order: Order, held: ExitStack, memory: BinaryIO) -> Read:
         if attempt.ended:
             raise JobError("canceled", "the job is no longer this worker's")
         began = time.perf_counter()
         with ExitStack() as borrowed:
             file = borrowed.enter_context(self._sources.open(url))
             remote: object = file
-            attempt.loan = borrowed.enter_context(closing(Loan(remote))) if isinstance(remote, RangedFile) else None
+            loan = borrowed.enter_context(closing(Loan(remote))) if isinstance(remote, RangedFile) else None
             fetched = time.perf_counter() - began
             attempt.spent("fetch", fetched)
             decoder = borrowed.enter_context(self._decoders.borrow(live=attempt.claim.live))
-            assert piece.memory
-            files, began = [attempt.loan.file if attempt.loan else file, piece.memory], time.perf_counter()
-            decoded: Decoded = self._call(attempt, decoder, "read", order, files=files)
+            ask, began = partial(self._call, attempt, decoder, loan), time.perf_counter()
+            decoded: Decoded = ask("read", order, files=[loan.file if loan else file, memory])
             if not decoded.segments:
-                return decoded, None
+                return Read(decoded.info, decoded.shown)
             attempt.segments, attempt.opening_seconds = decoded.segments, fetched + time.perf_counter() - began
             borrowed.callback(lambda: decoder.alive and decoder.call("close", silence=self._timeout))
             held.enter_context(borrowed.pop_all())
-            return decoded, decoder
+            return Read(decoded.info, decoded.shown, ask)
 
-    def _call(self, attempt: Attempt, decoder: Child, method: str, *arguments: Any, files: list[BinaryIO]) -> Any:
+    def _call(
+        self, attempt: Attempt, decoder: Child, loan: Loan | None, method: str, *arguments: Any, files: list[BinaryIO]
+    ) -> Any:
         began = time.perf_counter()
         try:
             return decoder.call(method, *arguments, files=files, silence=self._timeout)
         finally:
-            fetching = attempt.loan.settle() if attempt.loan else 0
+            fetching = loan.settle() if loan else 0
             attempt.spent("fetch", fetching)
             attempt.spent("decode", time.perf_counter() - began - fetching)

@@ -4,9 +4,9 @@ import threading
 import time
 from collections import deque
 
+from framequeue.store.records import LIVE_PER_BULK
 from framequeue.workers.attempt import Piece
 
-LIVE_PER_BULK = 9  # As in a claim.
 # A step and its commit cost the same for one piece as for many, which shows with a fast model.
 COMPANY_SECONDS = 0.02
 

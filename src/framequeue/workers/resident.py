@@ -10,23 +10,20 @@ from framequeue.jobs.errors import SetupError
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
 from framequeue.workers.attempt import Piece
-from framequeue.workers.child import Child, ChildDied
+from framequeue.workers.child import MODEL_PROCESS, Child, ChildDied
 from framequeue.workers.pieces import Answer, Loaded
-from framequeue.workers.weights import weights_digest
 
 log = logging.getLogger(__name__)
-
-MODULE = "framequeue.workers.model_process"
 
 
 class Resident:
     """Keeps `info`, which the worker announces, up to date."""
 
-    def __init__(self, entry: Entry, settings: Settings, info: WorkerInfo) -> None:
+    def __init__(self, entry: Entry, settings: Settings, info: WorkerInfo, child: Child) -> None:
         self._entry = entry
         self._settings = settings
         self._info = info
-        self._child = Child(MODULE)
+        self._child = child
         self._step_began: float | None = None
         self.signs_of_life = 0
 
@@ -45,8 +42,7 @@ class Resident:
             loaded: Loaded = self._child.call("load", self._entry, self._settings, silence=None, report=self._step)
         except ChildDied as death:
             raise SetupError(f"{self._entry.name} {death} while loading; is there enough memory?") from None
-        self._info.weights = weights_digest(self._entry, self._settings.cache)
-        self._info.facts, self._info.state = loaded.facts, "ready"
+        self._info.weights, self._info.facts, self._info.state = loaded.weights, loaded.facts, "ready"
         self._step("ready")
         return loaded
 
@@ -63,7 +59,7 @@ class Resident:
         if not self._child.alive:
             self._child.close()
             self._step("restarting its process")
-            self._child = Child(MODULE)
+            self._child = Child(MODEL_PROCESS)
             self.load()
 
     def run(self, staying: list[Piece], joining: list[Piece], meanwhile: Callable[[], None]) -> dict[Piece, Answer]:

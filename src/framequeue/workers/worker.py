@@ -23,6 +23,7 @@ from framequeue.store.drafts import DraftSender
 from framequeue.tasks.app import DRAIN, queue_name
 from framequeue.tasks.queue import Queue
 from framequeue.workers.announcer import Announcer
+from framequeue.workers.child import Child
 from framequeue.workers.decoders import Decoders
 from framequeue.workers.ledger import Ledger
 from framequeue.workers.meter import Meter
@@ -36,7 +37,7 @@ STOP_PATIENCE_SECONDS = 3
 
 
 class Worker:
-    def __init__(self, entry: Entry, settings: Settings) -> None:
+    def __init__(self, entry: Entry, settings: Settings, model_process: Child) -> None:
         self._entry = entry
         self._settings = settings
         id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
@@ -46,7 +47,7 @@ class Worker:
         meter = Meter(self._info)
         # One batch in the model, and the next being fetched and decoded.
         self._ledger = Ledger(self._queue, window=2 * entry.batch_size, committed=meter.count)
-        self._model = Resident(entry, settings, self._info)
+        self._model = Resident(entry, settings, self._info, model_process)
         self._announcer = Announcer(self._info, settings, self._queue, self._ledger, self._model, meter)
         self._pipeline: Pipeline | None = None
         self._fault: BaseException | None = None
@@ -138,7 +139,7 @@ class Worker:
     def _look(self, pipeline: Pipeline) -> None:
         """Celery wakes a worker at once, but not while Redis is full, or while it waits to reconnect."""
         while not self._stopped.wait(self._queue.tick_seconds):
-            if not self._stopping.is_set():
+            if self._announcer.backlog and not self._stopping.is_set():
                 pipeline.drain()
 
     def _keep(self) -> None:

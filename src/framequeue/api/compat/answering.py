@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from framequeue.api.intake import Intake
 from framequeue.api.service import Served, Service
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import JobError, PassingError
@@ -25,12 +24,17 @@ class Asking:
         self.request = request
         self.service = service
 
-    async def submit(self, intake: Intake, task: str, inputs: list[Input], params: dict[str, Any]) -> str:
+    async def submit(
+        self, task: str, inputs: list[Input], params: dict[str, Any], files: list[bytes] | None = None
+    ) -> str:
         job = JobRequest(task=task, model=self.entry.name, inputs=inputs, params=params, ttl=LONGEST_QUEUE_SECONDS)
-        return await self.service.submit(job, intake)
+        return await self.service.submit(job, files)
 
     async def result(self, id: str) -> Any:
         return await self.service.answer(id, self._check_client)
+
+    async def run(self, task: str, inputs: list[Input], params: dict[str, Any]) -> Any:
+        return await self.result(await self.submit(task, inputs, params))
 
     async def _check_client(self) -> None:
         if await self.request.is_disconnected():

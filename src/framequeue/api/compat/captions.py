@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from framequeue.api.compat.answering import Asking
-from framequeue.api.compat.messages import picture_address, read_message, run_job
-from framequeue.jobs.errors import JobError, explain
+from framequeue.api.compat.messages import picture_address, read_message
+from framequeue.jobs.errors import validated
 from framequeue.jobs.request import Input
 from framequeue.models.interface import evenly
 
@@ -57,9 +57,9 @@ async def answer_about_picture(asking: Asking) -> dict[str, Any]:
     if isinstance(asked, GenerateText):
         params = asked.model_dump(include={"max_new_tokens"}, exclude_none=True)
         params.update(prompt=asked.input_text, stop=asked.stop or [])
-        return {"output_text": (await run_job(asking, "caption", [picture], params))["text"]}
+        return {"output_text": (await asking.run("caption", [picture], params))["text"]}
     params = {"prompt": asked.prompt, "continuations": [asked.continuation]}
-    (score,) = (await run_job(asking, "score", [picture], params))["scores"]
+    (score,) = (await asking.run("score", [picture], params))["scores"]
     return {
         "prompt": asked.prompt,
         "continuation": asked.continuation,
@@ -71,10 +71,7 @@ async def answer_about_picture(asking: Asking) -> dict[str, Any]:
 async def describe_video(asking: Asking) -> dict[str, Any]:
     message = await read_message(asking, VideoMessage)
     given = {name: value for name, value in (message.parameters or {}).items() if value is not None}
-    try:
-        params = VideoParameters.model_validate(given).model_dump()
-    except ValidationError as error:
-        raise JobError("invalid_request", explain(error, "parameters")) from error
+    params = validated(VideoParameters, given, "parameters").model_dump()
     frames = evenly(message.images, min(VIDEO_FRAMES, len(message.images)))
-    result = await run_job(asking, "caption", [Input(frames=[picture_address(frame) for frame in frames])], params)
+    result = await asking.run("caption", [Input(frames=[picture_address(frame) for frame in frames])], params)
     return {"generated_text": result["text"]}

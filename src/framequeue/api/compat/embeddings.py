@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 from fastapi import Request
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from framequeue.api.bodies import read_msgpack
 from framequeue.api.compat.answering import MAX_BODY_BYTES, Asking
-from framequeue.jobs.errors import JobError, explain
+from framequeue.jobs.errors import JobError, validated
 from framequeue.jobs.request import MAX_INPUTS, Input
 
 ADVISED_BATCH = 128
@@ -23,10 +23,7 @@ class Message(BaseModel):
 
 
 async def _read_message(request: Request) -> tuple[list[bytes], list[str]]:
-    try:
-        message = Message.model_validate(await read_msgpack(request, MAX_BODY_BYTES))
-    except ValidationError as error:
-        raise JobError("invalid_request", explain(error)) from error
+    message = validated(Message, await read_msgpack(request, MAX_BODY_BYTES))
     images, texts = (message.images or [], [message.text] if isinstance(message.text, str) else message.text or [])
     if (images and texts) or (message.images is None and message.text is None):
         raise JobError("invalid_request", "send either `images` or `text`")
@@ -36,12 +33,7 @@ async def _read_message(request: Request) -> tuple[list[bytes], list[str]]:
 
 
 async def _vectors(asking: Asking, images: list[bytes], texts: list[str]) -> Any:
-    """Empties `images`, to free their memory meanwhile."""
-    async with asking.service.intake() as intake:
-        inputs = [Input(text=text) for text in texts]
-        while images:
-            inputs.append(Input(url=await intake.add(images.pop(0))))
-        id = await asking.submit(intake, "embed", inputs, PARAMS)
+    id = await asking.submit("embed", [Input(text=text) for text in texts], PARAMS, images)
     return (await asking.result(id))["embeddings"]
 
 

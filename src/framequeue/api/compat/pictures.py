@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, StrictInt
 
 from framequeue.api.compat.answering import Asking
-from framequeue.api.compat.messages import picture_address, read_message, run_job
+from framequeue.api.compat.messages import picture_address, read_message
 from framequeue.jobs.request import MAX_IMAGE_IDS, MAX_INPUTS, Input
 
 LEAST_TOP_P = 1e-9  # That server takes 0, and keeps the likeliest token.
@@ -30,7 +30,7 @@ async def converse(asking: Asking) -> dict[str, Any]:
     inputs = [Input(url=picture_address(x)) if isinstance(x, str) else Input(image_ids=x) for x in message.images or []]
     params = message.model_dump(exclude={"text", "images", "force_boi"})
     params.update(prompt=message.text, force_image=message.force_boi, top_p=message.top_p or LEAST_TOP_P)
-    result = await run_job(asking, "generate", inputs, params | {"raw": True, "inline": True})
+    result = await asking.run("generate", inputs, params | {"raw": True, "inline": True})
     return {
         "text": result["text"],
         "images": [(address or "").partition(",")[2] for address in result["images"]],

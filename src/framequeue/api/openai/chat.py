@@ -50,8 +50,7 @@ async def _submit(asking: Asking, asked: ChatRequest) -> str:
     if asked.temperature:  # So that a job which starts again after a fault repeats what it has streamed.
         params["seed"] = secrets.randbits(63)
     params |= asked.model_dump(exclude=NOT_PARAMS, exclude_none=True)
-    async with asking.service.intake() as intake:
-        return await asking.submit(intake, "caption", inputs, params)
+    return await asking.submit("caption", inputs, params)
 
 
 def _usage(result: dict[str, Any]) -> dict[str, int] | None:

@@ -22,9 +22,7 @@ async def embed(asking: Asking, asked: EmbeddingRequest) -> dict[str, Any]:
     for first in range(0, len(inputs), MAX_INPUTS):
         counted = f"counting from input {first}: " if first else ""
         try:
-            async with asking.service.intake() as intake:
-                id = await asking.submit(intake, "embed", inputs[first : first + MAX_INPUTS], {})
-            result = await asking.result(id)
+            result = await asking.run("embed", inputs[first : first + MAX_INPUTS], {})
         except JobError as error:
             raise type(error)(error.code, counted + error.message) from error
         vectors += result["embeddings"]

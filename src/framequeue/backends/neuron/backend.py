@@ -12,6 +12,7 @@ import torch
 
 from framequeue.backends.agreement import compare
 from framequeue.backends.base import Array, Backend, Build, Forward
+from framequeue.backends.devices import VISIBLE_CORES, listed_cores
 from framequeue.backends.neuron.graphs import Graph, Graphs
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
@@ -27,12 +28,6 @@ log = logging.getLogger(__name__)
 FIRST_CHIP = "0-1"
 
 
-def count_cores(listed: str) -> int:
-    """Of `2`, `0-3` or `0,1,4-5`."""
-    spans = (part.split("-") for part in listed.split(","))
-    return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)
-
-
 class NeuronBackend(Backend):
     busy_rows = 1  # A prompt is read by itself, so nothing is gained by letting several join at once.
 
@@ -40,7 +35,7 @@ class NeuronBackend(Backend):
         super().__init__(report)
         if not find_spec("torch_neuronx"):
             raise SetupError(f"the device {entry.device!r} needs torch-neuronx; use the Neuron image (docs/neuron.md)")
-        self.cores = count_cores(entry.device.partition(":")[2] or os.getenv("NEURON_RT_VISIBLE_CORES") or FIRST_CHIP)
+        self.cores = len(listed_cores(entry.device.partition(":")[2] or os.getenv(VISIBLE_CORES) or FIRST_CHIP))
         if self.cores < 1:
             raise SetupError(f"the device {entry.device!r} names no cores; put the lower number first")
         self.cache = settings.cache

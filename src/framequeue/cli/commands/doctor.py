@@ -4,7 +4,7 @@ import json
 
 import typer
 
-from framequeue.cli.options import Data, Json, Key, Url, read_settings
+from framequeue.cli.commands.options import Data, Json, Key, Url, read_settings
 
 
 def doctor(url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:

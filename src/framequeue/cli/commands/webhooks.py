@@ -7,7 +7,7 @@ from urllib.parse import quote
 import typer
 from typer import Argument, Option
 
-from framequeue.cli.options import Data, Json, Key, Port, Url, open_client
+from framequeue.cli.commands.options import Data, Json, Key, Port, Url, open_client
 
 if TYPE_CHECKING:
     from framequeue.jobs.webhooks import Delivery
@@ -69,7 +69,7 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Send deliveries again, now."""
-    from framequeue.cli.since import parse_since
+    from framequeue.cli.moments import parse_since
     from framequeue.jobs.webhooks import Delivery
 
     if id and not since:

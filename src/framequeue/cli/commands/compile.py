@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from framequeue.cli.options import read_settings
+from framequeue.cli.commands.options import read_settings
 
 
 def compile_models(

@@ -1,4 +1,4 @@
-"""`--finish-by`"""
+"""`--finish-by` and `--since`, as people type them. A time with no zone is on this machine's clock."""
 
 import re
 from datetime import datetime, time, timedelta
@@ -6,13 +6,29 @@ from datetime import datetime, time, timedelta
 from framequeue.jobs.errors import SetupError
 
 
+def _span(text: str) -> timedelta | None:
+    units = {"days": "d", "hours": "h", "minutes": "m(?:in)?", "seconds": "s"}
+    form = "".join(rf"(?:(?P<{name}>\d+(?:\.\d+)?) ?{unit})? ?" for name, unit in units.items())
+    found = re.fullmatch(form, text.strip().lower())
+    if not (found and any(found.groups())):
+        return None
+    return timedelta(**{name: float(count) for name, count in found.groupdict("0").items()})
+
+
+def parse_since(text: str, now: datetime) -> datetime:
+    try:
+        span = _span(text)
+        return datetime.fromisoformat(text.strip()).astimezone() if span is None else now - span
+    except (ValueError, OverflowError):
+        raise SetupError(f"--since takes 30m, 8h, 2d, 2031-05-17 or 2031-05-17T07:00, not {text!r}") from None
+
+
 def parse_deadline(text: str, now: datetime) -> datetime:
     """A time of day is its next coming on this machine's clock, across a change to or from summer time too."""
     words = text.strip().lower()
     try:
-        if span := re.fullmatch(r"(?:(\d+(?:\.\d+)?) ?h)? ?(?:(\d+) ?m(?:in)?)? ?(?:(\d+) ?s)?", words):
-            hours, minutes, seconds = (float(part or 0) for part in span.groups())
-            moment = (now + timedelta(hours=hours, minutes=minutes, seconds=seconds)).astimezone()
+        if (span := _span(text)) is not None:
+            moment = (now + span).astimezone()
         elif clock := re.fullmatch(r"(\d{1,2})(?:[:.](\d\d))?(?::(\d\d))? ?([ap]m)?", words):
             moment = _next(_time_of_day(*clock.groups()), now)
         else:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from framequeue.cli.options import read_settings
+from framequeue.cli.commands.options import read_settings
 
 BUNDLED_STORE = """\
 # The bundled SeaweedFS. Clients upload to the public address.

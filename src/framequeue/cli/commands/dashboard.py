@@ -1,6 +1,6 @@
 """`framequeue dashboard`"""
 
-from framequeue.cli.options import Data, Url, open_client
+from framequeue.cli.commands.options import Data, Url, open_client
 
 
 def dashboard(url: Url = None, data: Data = None) -> None:

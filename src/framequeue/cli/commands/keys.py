@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from framequeue.cli.options import Data, Json, Key, Url, open_client, read_settings
+from framequeue.cli.commands.options import Data, Json, Key, Url, open_client, read_settings
 
 if TYPE_CHECKING:
     from framequeue.jobs import keys
@@ -51,17 +51,12 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a key, and print its secret this once. From the first key on, every caller needs one."""
-    from pydantic import ValidationError
-
     from framequeue.client.inputs import address
-    from framequeue.jobs.errors import JobError, explain
+    from framequeue.jobs.errors import validated
     from framequeue.jobs.keys import KeyRequest, NewKey
 
     grants = {"read": [*map(address, read or ())], "write": [*map(address, write or ())]}
-    try:
-        request = KeyRequest(name=name, max_queued=max_queued, max_rate=max_rate, **grants)
-    except ValidationError as error:
-        raise JobError("invalid_request", explain(error)) from None
+    request = validated(KeyRequest, {"name": name, "max_queued": max_queued, "max_rate": max_rate} | grants)
     if stored := _in_redis(url, data):
         made = stored.create(request, replace=replace)
     else:

@@ -1,4 +1,4 @@
-"""What commands share. `--help` imports this and every command's module, so anything heavy is imported on use."""
+"""The options that commands share, and what they make of them."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
