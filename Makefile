@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-export SRC LABELS PHOTOS
+export SRC LABELS MEDIA PHOTOS
 
 .PHONY: install demo test test-all chaos lint bench bench-batches openapi
 
@@ -31,14 +31,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.queue
-	$(BIN)/python -m benchmarks.frames
-	$(BIN)/python -m benchmarks.webhooks
-	$(BIN)/python -m benchmarks.embeddings "$${PHOTOS:?set PHOTOS to a folder of photos}"
+	@$(BIN)/python -m benchmarks.table --media "$$MEDIA"
 
 bench-batches: $(INSTALLED)
 	$(BIN)/python -m benchmarks.batches photos "$${PHOTOS:?set PHOTOS to a folder of photos}"
-	$(BIN)/python -m benchmarks.batches videos
 	$(BIN)/python -m benchmarks.batches scale
 
 openapi: $(INSTALLED)

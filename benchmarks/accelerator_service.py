@@ -5,7 +5,7 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks.load import Post, send_all
+from benchmarks.load import post, send_all
 from framequeue.catalog import Entry
 from framequeue.tasks.queue import Queue
 from tests.support.servers import Site, eventually
@@ -21,7 +21,7 @@ def backlog_rate(entry: Entry, jpegs: list[bytes], count: int) -> float:
         catalog.write_text("\n".join(["[models.timed]", f"batch_size = {entry.batch_size}", *lines]))
         with Site(Path(folder), catalog=catalog).start_valkey() as site:
             api = site.listen("api")
-            posts = [Post.of("/v1/jobs", data={"task": "embed", "model": "timed"}, files={"file": x}) for x in jpegs]
+            posts = [post("/v1/jobs", data={"task": "embed", "model": "timed"}, files={"file": x}) for x in jpegs]
             send_all(api.base_url.port, list(islice(cycle(posts), count)), 16, b'"queued"')
             last = api.submit(jpegs[0], task="embed", model="timed")
             site.worker(api, "timed", seconds=300)

@@ -30,7 +30,6 @@ class QueuelessWorker:
             resample=self.loaded.resample,
             exact=entry.precision == "exact",
             accepts=("image",),
-            frames_left=1,
             frames=1,
             start=0,
             end=None,

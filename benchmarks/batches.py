@@ -1,16 +1,11 @@
 """Batches from a folder to Parquet, timed from the request to the finished report, with the model loaded.
 
 python -m benchmarks.batches photos FOLDER     beside a loop over ready tensors; then live jobs during a batch
-python -m benchmarks.batches videos [FOLDER]   beside Daft; by default on two-minute 1080p videos
 python -m benchmarks.batches scale             100,000 and 1,000,000 inputs through a model that does nothing
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,18 +14,15 @@ from datetime import datetime
 from itertools import cycle, islice
 from pathlib import Path
 
-import numpy as np
 import psutil
+from PIL import Image
 
-from benchmarks.frames import FRAMES, cached_video
-from framequeue.catalog import Entry, load_catalog
-from tests.support.batches import BATCH_CATALOG, Batches, rows
+from framequeue.catalog import load_catalog
+from tests.support.batches import BATCH_CATALOG, Batches
 from tests.support.inputs import picture
-from tests.support.servers import CACHE, Site
+from tests.support.servers import Site
 
 MODEL = "siglip2-base"
-DAFT = ["daft==0.7.26", "torch==2.14.1", "torchvision==0.29.1", "transformers==5.27.1", "av", "pillow"]
-NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 LIVE_JOBS = 8
 
 
@@ -58,7 +50,7 @@ def timed(batches: Batches, source: Path, **fields) -> tuple[float, dict]:
     batch = batches.start(source, source.with_suffix(".out"), **fields)
     while not (batch := batches.get(batch))["finished_at"]:
         assert batch["status"] != "paused", batch["error"]
-        time.sleep(1)
+        time.sleep(0.5)
     assert (batch["status"], batch["counts"]["failed"]) == ("succeeded", 0), batch
     ended, began = (datetime.fromisoformat(batch[name]) for name in ("finished_at", "created_at"))
     return (ended - began).total_seconds(), batch
@@ -68,11 +60,15 @@ def stages(batch: dict) -> str:
     return ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in batch["effort"]["stages"].items())
 
 
+def _is_web_size(file: Path) -> bool:
+    with Image.open(file) as image:
+        return image.mode == "RGB" and image.width * image.height <= 5e6
+
+
 def photos(folder: Path, count: int, batch_size: int | None) -> None:
     from benchmarks.ceilings import BATCH, ready_batch
-    from benchmarks.embeddings import photo_sets
 
-    files, entry = photo_sets(folder)["web-size"], load_catalog(None)[MODEL]
+    files, entry = [file for file in sorted(folder.iterdir()) if _is_web_size(file)], load_catalog(None)[MODEL]
     precision, step = ready_batch(entry)
 
     def loop() -> float:
@@ -100,32 +96,6 @@ def photos(folder: Path, count: int, batch_size: int | None) -> None:
         claimed = 2 * (batch_size or entry.batch_size) / ready
         print(f"a live job meanwhile: {statistics.median(waits):.2f} s median, {max(waits):.2f} s at worst")
         print(f"the two model batches that a worker has claimed take {claimed:.2f} s")
-
-
-def daft(entry: Entry, durations: dict[str, float]) -> dict:
-    home = CACHE / "peers" / "daft"
-    if not list(home.glob("lib/*/site-packages/daft")):
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([home / "bin" / "pip", "install", "--quiet", *DAFT], check=True)
-    order = json.dumps({"source": entry.source, "revision": entry.revision, "frames": FRAMES, "videos": durations})
-    command = [home / "bin" / "python", "-P", Path(__file__).with_name("daft_videos.py"), order]
-    return json.loads(subprocess.check_output(command, env=os.environ | NO_TELEMETRY).splitlines()[-1])
-
-
-def videos(folder: Path | None, count: int) -> None:
-    files = sorted(folder.iterdir()) if folder else [cached_video()]
-    with fleet(MODEL) as batches:
-        source = linked(batches.site.folder / "in", files, count)
-        seconds, batch = timed(batches, source, task="embed", model=MODEL)
-        ours = {row["uri"].removeprefix("file://"): row for row in rows(source.with_suffix(".out"))}
-        peer = daft(load_catalog(None)[MODEL], {path: row["end"] for path, row in ours.items()})
-        precision = batches.api.workers(MODEL)[0]["facts"]["number_types"]["picture tower"]
-    cosines = [np.dot(ours[path]["embedding"], x) / np.linalg.norm(x) for path, x in peer["embeddings"].items()]
-    print(
-        f"{count} videos, {FRAMES} frames each; Daft took {peer['frames']}, and the worst cosine is {min(cosines):.3f}"
-    )
-    print(f"framequeue ({precision}): {60 * count / seconds:.1f} a minute; {stages(batch)}")
-    print(f"Daft (fp32): {60 * count / peer['seconds']:.1f} a minute; ratio {peer['seconds'] / seconds:.2f}")
 
 
 def tiny_pictures(folder: Path, count: int) -> Path:
@@ -170,15 +140,13 @@ def scale(count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["photos", "videos", "scale"])
+    parser.add_argument("what", choices=["photos", "scale"])
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--count", type=int)
     parser.add_argument("--batch-size", type=int, help="the model's, for photos")
     options = parser.parse_args()
     if options.what == "photos":
         photos(options.folder, options.count or 630, options.batch_size)
-    elif options.what == "videos":
-        videos(options.folder, options.count or (30 if options.folder else 8))
     else:
         count = options.count or 1_000_000
         print(f"ratio {1 / scale(count // 10) * scale(count):.1f}")

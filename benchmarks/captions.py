@@ -14,14 +14,13 @@ from statistics import fmean
 import torch
 import transformers
 
+from benchmarks.ceilings import FLOATS
 from framequeue.backends.cpu import machine
 from framequeue.catalog import Entry, load_catalog
 from framequeue.models.image_text.model import DESCRIBE
 from tests.captions.files import shown_whole
 from tests.captions.reference import ImageText
 from tests.support.servers import Api, Site, eventually
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def through_the_queue(api: Api, entry: Entry, files: list[Path], params: dict) -> tuple[list[dict], float]:
@@ -79,7 +78,7 @@ def main() -> None:
     torch.set_num_threads(machine.cores())
     short = ours["a lone photo"][0][0] | {"text": " ".join(["word"] * 16), "finish_reason": "length"}
     trials = {}
-    for dtype in FLOATS:
+    for dtype in FLOATS.values():
         plain = ImageText(entry.source, revision=entry.revision, dtype=dtype)
         trials[dtype] = plain_caption(plain, photos[0], short)[1]
         print(f"plain transformers in {dtype}: {trials[dtype]:.1f} s for a photo and 16 tokens", flush=True)

@@ -1,4 +1,4 @@
-"""What the model and the processor can do with no server around them. Rates are pictures a second."""
+"""What the model and the processor can do with no server around them. Rates are inputs a second."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from framequeue.models.matching import EmbedParams
 from framequeue.settings import Settings
 
 BATCH = 8
-FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def fastest(work: Callable[[], object], repeats: int) -> float:
@@ -40,33 +40,31 @@ def _float_product(dtype: torch.dtype, rows: int, inner: int, columns: int) -> C
     return partial(torch.nn.functional.linear, *(torch.randn(n, inner).to(dtype) for n in (rows, columns)))
 
 
-def matrix_ceilings(entry: Entry) -> dict[str, float]:
-    """If a picture cost only the linear layers of its encoder."""
-    config = transformers.AutoConfig.from_pretrained(entry.source, revision=entry.revision).vision_config
-    rows, width, wide = (
-        BATCH * (config.image_size // config.patch_size) ** 2,
-        config.hidden_size,
-        config.intermediate_size,
-    )
+def int8_products(config) -> float:
+    """If an input cost only the linear layers of a SigLIP tower with this config."""
+    is_text = hasattr(config, "vocab_size")
+    tokens = config.max_position_embeddings if is_text else (config.image_size // config.patch_size) ** 2
+    width, wide = config.hidden_size, config.intermediate_size
     shapes = [(width, 3 * width), (width, width), (width, wide), (wide, width)]
     torch.set_num_threads(cores())
-    products = {"int8": _int8_product, "fp32": partial(_float_product, torch.float32)}
-    return {
-        name: BATCH / config.num_hidden_layers / sum(fastest(product(rows, *shape), 20) for shape in shapes)
-        for name, product in products.items()
-    }
+    seconds = sum(fastest(_int8_product(BATCH * tokens, *shape), 20) for shape in shapes)
+    return BATCH / config.num_hidden_layers / seconds
+
+
+def promising_floats() -> list[str]:
+    """Fastest first, without those that a first look shows to be hopeless here."""
+    looks = {name: fastest(_float_product(dtype, 256, 768, 768), 5) for name, dtype in FLOATS.items()}
+    return sorted((name for name in looks if looks[name] < 2 * min(looks.values())), key=looks.get)
 
 
 def plain_transformers(entry: Entry) -> dict[str, float]:
-    """On ready tensors, in each float type that a first look does not show to be hopeless here."""
-    looks = {name: fastest(_float_product(dtype, 256, 768, 768), 5) for name, dtype in FLOATS.items()}
+    """On ready tensors, by float type."""
     rates = {}
-    for name, dtype in FLOATS.items():
-        if looks[name] < 3 * min(looks.values()) or name == "fp32":
-            model = transformers.SiglipVisionModel.from_pretrained(entry.source, revision=entry.revision, dtype=dtype)
-            pixels = torch.randn(BATCH, 3, model.config.image_size, model.config.image_size).to(dtype)
-            with torch.inference_mode():
-                rates[name] = BATCH / fastest(partial(model, pixels), 4)
+    for name in promising_floats():
+        model = transformers.SiglipVisionModel.from_pretrained(entry.source, revision=entry.revision, dtype=name)
+        pixels = torch.randn(BATCH, 3, model.config.image_size, model.config.image_size).to(model.dtype)
+        with torch.inference_mode():
+            rates[name] = BATCH / fastest(partial(model, pixels), 4)
     return rates
 
 
@@ -77,8 +75,3 @@ def ready_batch(entry: Entry) -> tuple[str, Callable[[], object]]:
     pictures = sample_pictures(model.size, BATCH)[:, np.newaxis]
     batch = [model.prepare(Request("embed", EmbedParams(), [Frames("image", x, None)])) for x in pictures]
     return backend.precisions["picture tower"], partial(model.run, batch)
-
-
-def our_model(entry: Entry) -> tuple[str, float]:
-    precision, step = ready_batch(entry)
-    return precision, BATCH / fastest(step, 6)

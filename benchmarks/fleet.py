@@ -28,7 +28,7 @@ def rate(site: Site, queue: Queue, workers: int) -> float:
     request = JobRequest(task="sleep", inputs=[Input(text="a")])
     count = round(workers * load_catalog(CATALOG)["sleeper"].batch_size * RUN_SECONDS / BATCH_SECONDS)
     jobs = [new_job(new_id(), request, "sleeper", Texts(), [], "") for _ in range(count)]
-    ids = [future.result().id for future in [queue.submit(job) for job in jobs]]
+    ids = [x.id for start in range(0, count, 256) for x in queue.submit(jobs[start : start + 256])]
     eventually(lambda: not (now := queue.fleet.overview()).in_progress and not now.backlogs, 300)
     records = [queue.records.get(id) for id in ids]
     assert {(record["status"], record["attempts"]) for record in records} == {(b"succeeded", b"1")}

@@ -18,7 +18,7 @@ from tests.generate import checkpoints
 from tests.support.inputs import encoded
 from tests.support.servers import Api, Site, eventually
 
-MODEL, JOBS = "seed-llama-8b", 8
+MODEL, JOBS, STEPS = "seed-llama-8b", 8, 20
 ASKED = {"prompt": "<image> Draw it in winter.", "force_image": True, "temperature": 0.7, "top_k": 50, "top_p": 0.5}
 
 
@@ -26,7 +26,7 @@ def stand_in(folder: Path, width: int, layers: int) -> Path:
     heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // 64)
     sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": layers}
     checkpoints.seed_llama(folder, eagerness=0, **sizes, **heads)  # Every answer is then as long as allowed.
-    (catalog := folder / "catalog.toml").write_text(checkpoints.catalog_table(MODEL, folder, "auto", steps=20))
+    (catalog := folder / "catalog.toml").write_text(checkpoints.catalog_table(MODEL, folder, "auto", steps=STEPS))
     return catalog
 
 

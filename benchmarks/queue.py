@@ -1,6 +1,6 @@
 """The cost of the queue itself, with a model that does nothing and every write synced.
 
-Run with `python -m benchmarks.queue`.
+`make bench` takes its rates from here. `python -m benchmarks.queue` prints the API's memory.
 """
 
 import importlib
@@ -10,18 +10,20 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
 import psutil
 from PIL import Image
 
-from benchmarks.load import Post, send_all
+from benchmarks.load import post, send_all
 from framequeue.models import sample_pictures
 from framequeue.tasks.queue import Queue
 from tests.support.servers import Site, eventually
 
 BACKLOG, CELERY_BACKLOG, LONE_JOBS = 30_000, 5000, 200
+DRAINED = "jobs/s"
 WAIT = {"Prefer": "wait=30"}
 TEXT_JOB = {"task": "nothing", "inputs": [{"text": "a"}]}
 
@@ -37,7 +39,7 @@ def sync_milliseconds(folder: Path) -> float:
 
 def backlog(site: Site) -> dict[str, float]:
     api = site.listen("api")
-    intake, _ = send_all(api.base_url.port, [Post.of("/v1/jobs", json=TEXT_JOB)] * BACKLOG, 16, b'"queued"')
+    send_all(api.base_url.port, [post("/v1/jobs", json=TEXT_JOB)] * BACKLOG, 16, b'"queued"')
     last = api.submit("a", task="nothing")
     site.start("worker", "--model", "nothing")
     api.finished(last, wait=300)
@@ -45,24 +47,24 @@ def backlog(site: Site) -> dict[str, float]:
     assert {record["status"] for record in records.values()} == {b"succeeded"}
     began = min(int(record["started"]) for record in records.values())
     ended = max(int(record["finished"]) for record in records.values())
-    figures = {"intake over HTTP, jobs/s": intake, "backlog, jobs/s": len(records) / (ended - began) * 1e6}
+    figures = {DRAINED: len(records) / (ended - began) * 1e6}
 
     picture = io.BytesIO()
     Image.fromarray(sample_pictures((640, 480), 1)[0]).save(picture, "JPEG")
     lone = {
-        "text": Post.of("/v1/jobs", json=TEXT_JOB, headers=WAIT),
-        "640x480 JPEG": Post.of("/v1/jobs", data={"task": "nothing"}, files={"file": picture.getvalue()}, headers=WAIT),
+        "text": post("/v1/jobs", json=TEXT_JOB, headers=WAIT),
+        "640x480 JPEG": post("/v1/jobs", data={"task": "nothing"}, files={"file": picture.getvalue()}, headers=WAIT),
     }
-    for name, post in lone.items():
-        _, seconds = send_all(api.base_url.port, [post] * LONE_JOBS, 1, b'"succeeded"')
-        figures[f"lone job, {name}, median ms"] = statistics.median(seconds) * 1000
-        figures[f"lone job, {name}, 99th percentile ms"] = statistics.quantiles(seconds, n=100)[-1] * 1000
+    for name, request in lone.items():
+        seconds = send_all(api.base_url.port, [request] * LONE_JOBS, 1, b'"succeeded"').seconds
+        figures[f"A lone {name}, no model, median"] = statistics.median(seconds) * 1000
+        figures[f"A lone {name}, no model, 99th percentile"] = statistics.quantiles(seconds, n=100)[-1] * 1000
     return figures
 
 
 def plain_celery(site: Site) -> dict[str, float]:
     os.environ["PLAIN_CELERY_URL"] = site.valkey.url.replace("unix://", "redis+socket://")
-    peer = importlib.import_module("benchmarks.plain_celery")
+    peer = importlib.import_module("benchmarks.peers.plain_celery")
     figures = {}
     for pool in ("solo", "prefork", "threads"):
         ids = [peer.app.send_task("nothing", ["a"]).id for _ in range(CELERY_BACKLOG)]
@@ -75,7 +77,7 @@ def plain_celery(site: Site) -> dict[str, float]:
             times.append(datetime.fromisoformat(str(done)).timestamp())
         worker.ask_to_stop()
         worker.stop(patience=10)
-        figures[f"backlog, Celery with the {pool} pool, jobs/s"] = len(times) / (max(times) - min(times))
+        figures[pool] = len(times) / (max(times) - min(times))
     return figures
 
 
@@ -96,16 +98,14 @@ def memory(site: Site) -> dict[str, float]:
     }
 
 
+def on_a_new_site(measure: Callable[[Site], dict[str, float]]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder, Site(Path(folder)).start_valkey() as site:
+        return measure(site)
+
+
 def main() -> None:
-    figures = {}
-    for measure in (backlog, plain_celery, memory):
-        with tempfile.TemporaryDirectory() as folder, Site(Path(folder)).start_valkey() as site:
-            figures["one sync of this disk, ms"] = sync_milliseconds(site.folder)
-            figures |= measure(site)
-    best_peer = max(value for name, value in figures.items() if "Celery" in name)
-    figures["backlog, times the best of Celery"] = figures["backlog, jobs/s"] / best_peer
-    for name, value in figures.items():
-        print(f"{name:52}{value:10.1f}")
+    for name, value in on_a_new_site(memory).items():
+        print(f"{name:32}{value:10.1f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The peer of `benchmarks.batches videos`. It runs in Daft's own environment, with a JSON order as its argument.
+"""Video embeddings in Daft. It runs in the peers' environment.
 
 Frames come from Daft's `video_frames`, and go through a class UDF with transformers in fp32.
 The model is loaded before the clock starts.

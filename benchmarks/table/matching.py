@@ -1,0 +1,104 @@
+"""`embed` and `classify` with `siglip-base`, which is the newest SigLIP that Infinity runs."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import transformers
+
+from benchmarks import ceilings, peers
+from benchmarks.table import servers
+from benchmarks.table.inputs import WORDS, Inputs, repeated
+from benchmarks.table.interfaces import Work, run_batch, serving, through_each
+from benchmarks.table.rows import Row
+from framequeue.backends.cpu.machine import cores
+from framequeue.catalog import load_catalog
+from tests.support.servers import Api
+
+ENTRY = load_catalog(None)["siglip-base"]
+FRAMES = 10
+COMPARED = 8  # Inputs of a row, whose vectors are compared with each peer's.
+SAME_VECTOR = 0.98  # Looser than our agreement with fp32, since peers also resize pictures in their own ways.
+READY = "the model on ready tensors"
+
+
+def _works(inputs: Inputs) -> list[Work]:
+    scale = max(1, cores() // 2)
+    media = {
+        "web photos": repeated(inputs.web_photos, 48 * scale),
+        "camera photos": repeated(inputs.camera_photos, 32 * scale),
+        "short videos": repeated(inputs.short_videos, 4 * scale),
+        "long videos": repeated(inputs.long_videos, 2 * scale),
+    }
+    texts = {"texts of 6 words": inputs.texts(160 * scale, 6), "texts of 64 tokens": inputs.texts(160 * scale, 64)}
+    works = [Work(f"`embed`, {name}", "embed", ENTRY.name, given) for name, given in (media | texts).items()]
+    works.insert(2, replace(works[1].first(32), name="`embed`, 32 camera photos in one request", together=True))
+    labels = {"labels": WORDS[:30]}
+    return works + [Work(f"`classify`, {name}", "classify", ENTRY.name, x, labels) for name, x in media.items()]
+
+
+def _label(name: str, ours: list, theirs: list) -> str:
+    worst = min(np.dot(x, y) / np.linalg.norm(y) for x, y in zip(ours, theirs, strict=False))
+    return name if worst > SAME_VECTOR else f"{name} (other vectors: cosine {worst:.2f})"
+
+
+def _embedded(api: Api, work: Work) -> dict:
+    return api.run(*work.inputs[:COMPARED], task="embed", model=work.model)
+
+
+def matching(inputs: Inputs) -> Iterator[Row]:
+    config = transformers.AutoConfig.from_pretrained(ENTRY.source, revision=ENTRY.revision)
+    precision, step = ceilings.ready_batch(ENTRY)
+    pictures, texts = ceilings.int8_products(config.vision_config), ceilings.int8_products(config.text_config)
+    alone, plain = ceilings.BATCH / ceilings.fastest(step, 6), ceilings.plain_transformers(ENTRY)
+    floats = {f"transformers, {name}": rate for name, rate in plain.items()}
+    yield Row(f"The picture model alone, {precision}", "inputs/s", {"": alone}, floats, {"int8 products": pictures})
+
+    def on_ready_tensors(_: Api, work: Work) -> float | None:
+        if work.kind == "text":
+            return None
+        began, steps = time.perf_counter(), 5
+        for _ in range(steps):
+            step()
+        frames = len(work.inputs) * (FRAMES if work.kind == "video" else 1)
+        return (time.perf_counter() - began) / (steps * ceilings.BATCH) * frames
+
+    works, rows, embedded = _works(inputs), {}, {}
+    rounds = {work.name: 2 if work.task == "embed" else 1 for work in works}
+    with serving(ENTRY.name) as api:
+        for work in works:
+            rates = through_each(api, work, rounds[work.name], {READY: on_ready_tensors})
+            limit = {READY: rates.pop(READY)} if READY in rates else {"int8 products": texts}
+            rows[work.name] = Row(work.name, "inputs/s", rates, ceilings=limit)
+            embedded[work.name] = _embedded(api, work) if work.task == "embed" else None
+        seconds, batch = run_batch(api, works[0])
+        closing = Row("A batch's last part and report", "s", {"": seconds - batch["effort"]["measured_until"]})
+
+    def compare(name: str, server: servers.Server, works: list[Work]) -> None:
+        for work in works:
+            if served := server(work, rounds[work.name] if work.kind == "image" else 1):
+                ours = embedded[work.name]
+                label = _label(name, ours["result"]["embeddings"], served.vectors) if ours else name
+                rows[work.name].peers[label] = served.rate
+
+    for dtype in ("auto", "int8"):
+        with servers.infinity(ENTRY, dtype) as server:
+            compare("Infinity" + ", int8" * (dtype == "int8"), server, works)
+
+    dtype, trials = max(plain, key=plain.get), {}
+    for settings in dict.fromkeys([(cores(), 1, 4), (1, cores(), 8)]):  # Workers, threads and batch size.
+        with servers.litserve(ENTRY, dtype, *settings) as server:
+            trials[settings] = server(works[0].first(32), 1).rate
+    with servers.litserve(ENTRY, dtype, *max(trials, key=trials.get)) as server:
+        compare("LitServe", server, works)
+
+    for work in works:
+        if work.kind == "video" and (ours := embedded[work.name]):
+            videos = {str(path): media["duration"] for path, media in zip(work.inputs, ours["media"], strict=False)}
+            order = {"source": ENTRY.source, "revision": ENTRY.revision, "frames": FRAMES, "videos": videos}
+            found = peers.ask("daft_videos.py", order)
+            label = _label("Daft", ours["result"]["embeddings"], list(found["embeddings"].values()))
+            rows[work.name].peers[label] = len(videos) / found["seconds"]
+    yield from rows.values()
+    yield closing
