@@ -16,6 +16,7 @@ from framequeue.models.matching import EmbedParams
 from framequeue.settings import Settings
 
 BATCH = 8
+BEST_ROWS = 1600  # Of a product: more would not stay in the cache.
 FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -47,8 +48,9 @@ def int8_products(config) -> float:
     width, wide = config.hidden_size, config.intermediate_size
     shapes = [(width, 3 * width), (width, width), (width, wide), (wide, width)]
     torch.set_num_threads(cores())
-    seconds = sum(fastest(_int8_product(BATCH * tokens, *shape), 20) for shape in shapes)
-    return BATCH / config.num_hidden_layers / seconds
+    inputs = max(1, BEST_ROWS // tokens)
+    seconds = sum(fastest(_int8_product(inputs * tokens, *shape), 20) for shape in shapes)
+    return inputs / config.num_hidden_layers / seconds
 
 
 def promising_floats() -> list[str]:

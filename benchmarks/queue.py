@@ -7,6 +7,7 @@ import importlib
 import io
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -70,7 +71,8 @@ def plain_celery(site: Site) -> dict[str, float]:
         ids = [peer.app.send_task("nothing", ["a"]).id for _ in range(CELERY_BACKLOG)]
         command = [sys.executable, "-m", "celery", "-q", "-A", peer.__name__, "worker", "-P", pool, "-l", "ERROR"]
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-        worker = site.spawn(command + quiet, env=site.environment | {"C_FORCE_ROOT": "1", "PYTHONWARNINGS": "ignore"})
+        variables = site.environment | {"C_FORCE_ROOT": "1", "PYTHONWARNINGS": "ignore"}
+        worker = site.spawn(command + quiet, env=variables, stdout=subprocess.DEVNULL)
         times = []
         for id in reversed(ids):
             done = eventually(lambda id=id: peer.app.backend.get_task_meta(id).get("date_done"), 300)

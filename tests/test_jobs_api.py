@@ -34,6 +34,26 @@ def test_submit_then_poll(api):
     assert set(job["timings"]) == {"queue", "fetch", "decode", "model", "total"}
 
 
+def test_files_that_are_decoded_side_by_side_keep_their_order(api):
+    # Every third is slow, so those after it end first.
+    colours = [[number, 0, 9] for number in range(25)]
+    files = [picture(colour, (8, 8) if colour[0] % 3 else (1500, 1500)) for colour in colours]
+    assert api.run(*files)["result"]["seen"] == [[colour] for colour in colours]
+    cut_up = {"frames": [f"data:;base64,{base64.b64encode(file).decode()}" for file in files]}
+    assert api.run("a", cut_up, files[1])["result"]["seen"] == ["a", colours, [colours[1]]]
+
+
+def test_of_several_bad_files_the_first_is_named(api):
+    failed = api.run(picture(), picture(size=(1500, 1500))[:-200], b"", picture())
+    assert failed["error"]["message"].startswith("input 1: ")
+
+
+def test_an_idempotency_key_has_a_limit(api):
+    job = {"task": "echo", "inputs": [{"text": "a"}]}
+    fits, too_long = (api.post("/v1/jobs", json=job, headers={"Idempotency-Key": "k" * n}) for n in (255, 256))
+    assert (fits.status_code, too_long.status_code) == (202, 422) and "255" in too_long.json()["detail"]
+
+
 def test_a_form_keeps_its_inputs_in_order(api):
     job = api.run(picture(RED), "words", {"url": data_url(picture(GREEN))}, picture(BLUE))
     assert job["result"]["seen"] == [[RED], "words", [GREEN], [BLUE]]

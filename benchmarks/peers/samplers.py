@@ -43,8 +43,11 @@ for name, read in ways.items():
     found[name] = {"seconds": 0, "sketches": []}
     read(next(iter(order["videos"])), [0.001] * CORES)  # To warm up.
     for path, times in order["videos"].items():
-        began = time.perf_counter()
-        frames = read(path, times)
-        found[name]["seconds"] += time.perf_counter() - began
+        tries = []
+        for _ in range(order["tries"]):
+            began = time.perf_counter()
+            frames = read(path, times)
+            tries.append(time.perf_counter() - began)
+        found[name]["seconds"] += min(tries)
         found[name]["sketches"] += [frame[:: order["step"], :: order["step"], 1].tolist() for frame in frames]
 print(json.dumps(found))

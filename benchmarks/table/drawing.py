@@ -23,6 +23,7 @@ TOKENS = 48
 @torch.inference_mode()
 def _plain(folder: Path, work: Work, prompt_tokens: int) -> float:
     """Inputs a second, with the text in one batch. It is spared the picture's tokeniser, which is tiny here."""
+    diffusers.utils.logging.disable_progress_bar()
     llama = transformers.LlamaForCausalLM.from_pretrained(folder / "llama", dtype=torch.float32)
     painter = diffusers.StableUnCLIPImg2ImgPipeline.from_pretrained(folder / "unclip")
     painter.set_progress_bar_config(disable=True)
@@ -49,7 +50,7 @@ def drawing(inputs: Inputs) -> Iterator[Row]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         with serving(MODEL, catalog=stand_in(Path(folder), width=1024, layers=12)) as api:
-            rates = [through_each(api, work, rounds=1) for work in works]
+            rates = [through_each(api, work, rounds=2) for work in works]
             usage = api.run(works[0].inputs[0], task="generate", params=works[0].params)["result"]["usage"]
         for work, ours in zip(works, rates, strict=True):
             peer = {"transformers, batched": _plain(Path(folder), work, usage["prompt_tokens"])}

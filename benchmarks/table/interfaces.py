@@ -3,6 +3,7 @@
 import base64
 import json
 import mimetypes
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -32,7 +33,7 @@ class Work:
     inputs: list[Given]
     params: dict = field(default_factory=dict)
     clients: int = 16
-    together: bool = False  # One request has them all.
+    a_request: int = 1  # Inputs.
 
     @property
     def kind(self) -> str:
@@ -41,7 +42,7 @@ class Work:
 
     @property
     def requests(self) -> list[list[Given]]:
-        return [self.inputs] if self.together else [[given] for given in self.inputs]
+        return [self.inputs[at : at + self.a_request] for at in range(0, len(self.inputs), self.a_request)]
 
     def first(self, count: int) -> "Work":
         return replace(self, inputs=self.inputs[:count])
@@ -129,8 +130,9 @@ def by_client(api: Api, work: Work) -> float:
     options = {"model": work.model, "params": work.params}
     with Client(str(api.base_url)) as client:
         began = time.perf_counter()
-        if work.together:
-            client.run(work.task, *sources, **options)
+        if work.a_request > 1:
+            for files in work.requests:
+                client.run(work.task, *files, **options)
         else:
             assert all(x.result for x in client.map(work.task, sources, concurrency=work.clients, **options))
         return time.perf_counter() - began
@@ -147,7 +149,7 @@ def by_command(api: Api, work: Work) -> float | None:
         assert done.returncode == 0, done.stderr
         return [json.loads(line) for line in done.stdout.splitlines()]
 
-    if work.together:
+    if work.a_request > 1:
         return None
     commands = work.requests if work.task == "generate" else [work.inputs]  # `generate` makes one job of its files.
     with ThreadPoolExecutor(len(commands)) as pool:
@@ -157,7 +159,7 @@ def by_command(api: Api, work: Work) -> float | None:
 
 def by_batch(api: Api, work: Work) -> float | None:
     """From the request to its last input's end. Writing the last part and the report is a row of its own."""
-    if work.kind == "text" or work.together or work.task == "generate":
+    if work.kind == "text" or work.a_request > 1 or work.task == "generate":
         return None
     return run_batch(api, work)[1]["effort"]["measured_until"]
 
@@ -180,10 +182,11 @@ WAYS = {
 
 def through_each(api: Api, work: Work, rounds: int, more: dict | None = None) -> dict[str, float]:
     """Inputs a second, in each way's best round. Rounds take turns, since a shared machine's speed drifts."""
-    as_form(api, work.first(3 if work.kind == "image" else 1))
+    as_form(api, work.first({"text": 16, "image": 6, "video": 1}[work.kind]))  # Starts the decoders, too.
     rates: dict[str, float] = {}
     for _ in range(rounds):
         for name, way in (WAYS | (more or {})).items():
             if seconds := way(api, work):
                 rates[name] = max(rates.get(name, 0), len(work.inputs) / seconds)
+    print(f"{work.name}: ", *(f"{name} {rate:.3g};" for name, rate in rates.items()), file=sys.stderr)
     return rates

@@ -31,9 +31,9 @@ def _works(inputs: Inputs) -> list[Work]:
         "short videos": repeated(inputs.short_videos, 4 * scale),
         "long videos": repeated(inputs.long_videos, 2 * scale),
     }
-    texts = {"texts of 6 words": inputs.texts(160 * scale, 6), "texts of 64 tokens": inputs.texts(160 * scale, 64)}
+    texts = {f"texts of {words} words": inputs.texts(160 * scale, words) for words in (6, 64)}
     works = [Work(f"`embed`, {name}", "embed", ENTRY.name, given) for name, given in (media | texts).items()]
-    works.insert(2, replace(works[1].first(32), name="`embed`, 32 camera photos in one request", together=True))
+    works.insert(2, replace(works[1], name="`embed`, camera photos, one client, 8 a request", clients=1, a_request=8))
     labels = {"labels": WORDS[:30]}
     return works + [Work(f"`classify`, {name}", "classify", ENTRY.name, x, labels) for name, x in media.items()]
 

@@ -22,15 +22,15 @@ def sample(path: Path) -> tuple[list[float], list]:
         return (times := video.pick(FRAMES)), list(video.read(times))
 
 
-def compare(work: str, videos: list[Path]) -> Row:
+def compare(work: str, videos: list[Path], tries: int) -> Row:
     times, sketches = {}, []
     for path in videos:
         starts, frames = sample(path)
         times[str(path)] = [start + INSIDE_A_FRAME for start in starts]
         sketches += [np.asarray(frame, int)[::SKETCH_STEP, ::SKETCH_STEP, 1] for frame in frames]
-    seconds = sum(fastest(partial(sample, path), 1) for path in videos)
+    seconds = sum(fastest(partial(sample, path), tries) for path in videos)
 
-    order = {"videos": times, "step": SKETCH_STEP}
+    order = {"videos": times, "tries": tries, "step": SKETCH_STEP}
     rates = {}
     for way, found in peers.ask("samplers.py", order, **peers.with_ffmpeg()).items():
         pairs = zip(sketches, map(np.array, found["sketches"]), strict=True)
@@ -41,5 +41,5 @@ def compare(work: str, videos: list[Path]) -> Row:
 
 
 def sampling(inputs: Inputs) -> Iterator[Row]:
-    yield compare("Ten frames, short videos", inputs.short_videos)
-    yield compare("Ten frames, long videos", inputs.long_videos)
+    yield compare("Ten frames, short videos", inputs.short_videos, tries=3)
+    yield compare("Ten frames, long videos", inputs.long_videos, tries=1)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import SetupError
+from framequeue.models import sample_pictures
 from framequeue.models.weights import checkpoint_folder
 from framequeue.settings import Settings
 
@@ -41,6 +42,22 @@ def test_a_bfloat16_checkpoint_loads(folder):
     model = load(folder)
     assert model.facts == {"embedding_size": 16}
     assert model._bias == np.float32(load_file(folder / "model.safetensors")["logit_bias"].item())
+
+
+@torch.inference_mode()
+def test_the_shortened_towers_give_what_transformers_does(folder):
+    model, plain = load(folder), transformers.SiglipModel.from_pretrained(folder, dtype=torch.float32)
+    pixels, ids = sample_pictures(model.size, 3), np.random.default_rng(0).integers(0, 32_000, (3, 64))
+    seen = plain.vision_model(torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1).pooler_output
+    np.testing.assert_allclose(model._see(pixels), seen, rtol=1e-3, atol=1e-2)
+    np.testing.assert_allclose(model._read(ids), plain.text_model(torch.tensor(ids)).pooler_output, atol=1e-3)
+
+
+def test_a_broken_tokenizer_stops_the_load(folder):
+    load(folder)
+    (folder / "tokenizer_config.json").write_text('{"pad_token": "no such", "tokenizer_class": "SiglipTokenizer"}')
+    with pytest.raises(SetupError, match="padding token"):
+        load(folder)
 
 
 @pytest.mark.parametrize("name", ["logit_scale", "vision_model.head.probe", "text_model.head.bias"])

@@ -17,6 +17,7 @@ MAX_JSON_BYTES = 64 * 2**20
 MAX_DEPTH = 64
 MAX_JSON_VALUES = 2**20  # No job that fits in a record has more.
 MAX_MSGPACK_VALUES = 2**14
+NOT_MARKS = bytes(range(256)).translate(None, b"[{,")
 TOO_DEEP = f"arrays and objects may be nested {MAX_DEPTH} deep"
 
 Container = TypeVar("Container", bound=Sized)
@@ -35,8 +36,8 @@ def as_text(name: str, data: bytes | bytearray) -> str:
 
 def parse_json(name: str, text: str) -> Any:
     # Counted before parsing, since three bytes of `[],` become eighty of memory. Marks inside strings count too.
-    openings = text.count("[") + text.count("{")
-    if openings + text.count(",") > MAX_JSON_VALUES:
+    marks = text.encode().translate(None, NOT_MARKS)
+    if len(marks) > MAX_JSON_VALUES:
         raise JobError("too_large", f"{name} may have {MAX_JSON_VALUES} JSON values")
     try:
         value = from_json(text, allow_inf_nan=False)
@@ -44,7 +45,7 @@ def parse_json(name: str, text: str) -> Any:
         if "recursion limit" in str(error):
             raise JobError("too_large", TOO_DEEP) from error
         raise JobError("malformed_request", f"{name} is not JSON: {error}") from error
-    if openings > MAX_DEPTH:
+    if len(marks) - marks.count(b",") > MAX_DEPTH:
         _check_depth(value)
     return value
 

@@ -24,6 +24,7 @@ from framequeue.workers.pieces import Decoded, Given, Loaded, Order, Shown
 TEXT, IDS = MediaInfo(kind="text"), MediaInfo(kind="image")
 MAX_SEGMENTS_BYTES = 256 * 2**20
 FILES_A_DECODER = 3  # Of one job at once: the others are being fetched, or wait for a slower one before them.
+MOST_FILES = 48  # Each takes descriptors, of which a process often may have only 1,024.
 
 
 class Read(NamedTuple):
@@ -66,7 +67,7 @@ class Reader:
     def __init__(self, sources: Sources, decoders: Decoders, model: Loaded, exact: bool, timeout: float) -> None:
         self._sources = sources
         self._decoders = decoders
-        self._at_once = FILES_A_DECODER * decoders.size
+        self._at_once = min(FILES_A_DECODER * decoders.size, MOST_FILES)
         self._model = model
         self._exact = exact
         self._timeout = timeout
