@@ -18,6 +18,7 @@ from tests.support.servers import Api
 
 ENTRY = load_catalog(None)["siglip-base"]
 FRAMES = 10
+ROUNDS = {"image": 3, "text": 2, "video": 1}
 COMPARED = 8  # Inputs of a row, whose vectors are compared with each peer's.
 SAME_VECTOR = 0.98  # Looser than our agreement with fp32, since peers also resize pictures in their own ways.
 READY = "the model on ready tensors"
@@ -27,24 +28,28 @@ def _works(inputs: Inputs) -> list[Work]:
     scale = max(1, cores() // 2)
     media = {
         "web photos": repeated(inputs.web_photos, 48 * scale),
-        "camera photos": repeated(inputs.camera_photos, 32 * scale),
+        "camera photos": repeated(inputs.camera_photos, 24 * scale),
         "short videos": repeated(inputs.short_videos, 4 * scale),
         "long videos": repeated(inputs.long_videos, 2 * scale),
     }
-    texts = {f"texts of {words} words": inputs.texts(160 * scale, words) for words in (6, 64)}
+    texts = {f"texts of {words} words": inputs.texts(128 * scale, words) for words in (6, 64)}
     works = [Work(f"`embed`, {name}", "embed", ENTRY.name, given) for name, given in (media | texts).items()]
     works.insert(2, replace(works[1], name="`embed`, camera photos, one client, 8 a request", clients=1, a_request=8))
     labels = {"labels": WORDS[:30]}
     return works + [Work(f"`classify`, {name}", "classify", ENTRY.name, x, labels) for name, x in media.items()]
 
 
-def _label(name: str, ours: list, theirs: list) -> str:
-    worst = min(np.dot(x, y) / np.linalg.norm(y) for x, y in zip(ours, theirs, strict=False))
+def _label(name: str, ours: dict | None, theirs: list) -> str:
+    pairs = zip(ours["result"]["embeddings"] if ours else [], theirs, strict=False)
+    worst = min((np.dot(x, y) / np.linalg.norm(y) for x, y in pairs), default=1)
     return name if worst > SAME_VECTOR else f"{name} (other vectors: cosine {worst:.2f})"
 
 
-def _embedded(api: Api, work: Work) -> dict:
-    return api.run(*work.inputs[:COMPARED], task="embed", model=work.model)
+def _daft(work: Work, ours: dict) -> dict[str, float]:
+    videos = {str(path): media["duration"] for path, media in zip(work.inputs, ours["media"], strict=False)}
+    order = {"source": ENTRY.source, "revision": ENTRY.revision, "frames": FRAMES, "videos": videos}
+    found = peers.ask("daft_videos.py", order)
+    return {_label("Daft", ours, list(found["embeddings"].values())): len(videos) / found["seconds"]}
 
 
 def matching(inputs: Inputs) -> Iterator[Row]:
@@ -64,41 +69,25 @@ def matching(inputs: Inputs) -> Iterator[Row]:
         frames = len(work.inputs) * (FRAMES if work.kind == "video" else 1)
         return (time.perf_counter() - began) / (steps * ceilings.BATCH) * frames
 
-    works, rows, embedded = _works(inputs), {}, {}
-    rounds = {work.name: 2 if work.task == "embed" else 1 for work in works}
-    with serving(ENTRY.name) as api:
-        for work in works:
-            rates = through_each(api, work, rounds[work.name], {READY: on_ready_tensors})
-            limit = {READY: rates.pop(READY)} if READY in rates else {"int8 products": texts}
-            rows[work.name] = Row(work.name, "inputs/s", rates, ceilings=limit)
-            embedded[work.name] = _embedded(api, work) if work.task == "embed" else None
-        seconds, batch = run_batch(api, works[0])
-        closing = Row("A batch's last part and report", "s", {"": seconds - batch["effort"]["measured_until"]})
-
-    def compare(name: str, server: servers.Server, works: list[Work]) -> None:
-        for work in works:
-            if served := server(work, rounds[work.name] if work.kind == "image" else 1):
-                ours = embedded[work.name]
-                label = _label(name, ours["result"]["embeddings"], served.vectors) if ours else name
-                rows[work.name].peers[label] = served.rate
-
-    for dtype in ("auto", "int8"):
-        with servers.infinity(ENTRY, dtype) as server:
-            compare("Infinity" + ", int8" * (dtype == "int8"), server, works)
-
-    dtype, trials = max(plain, key=plain.get), {}
+    works, dtype, trials = _works(inputs), max(plain, key=plain.get), {}
     for settings in dict.fromkeys([(cores(), 1, 4), (1, cores(), 8)]):  # Workers, threads and batch size.
         with servers.litserve(ENTRY, dtype, *settings) as server:
-            trials[settings] = server(works[0].first(32), 1).rate
-    with servers.litserve(ENTRY, dtype, *max(trials, key=trials.get)) as server:
-        compare("LitServe", server, works)
-
-    for work in works:
-        if work.kind == "video" and (ours := embedded[work.name]):
-            videos = {str(path): media["duration"] for path, media in zip(work.inputs, ours["media"], strict=False)}
-            order = {"source": ENTRY.source, "revision": ENTRY.revision, "frames": FRAMES, "videos": videos}
-            found = peers.ask("daft_videos.py", order)
-            label = _label("Daft", ours["result"]["embeddings"], list(found["embeddings"].values()))
-            rows[work.name].peers[label] = len(videos) / found["seconds"]
-    yield from rows.values()
-    yield closing
+            trials[settings] = min(server(None, works[0].first(16)) for _ in range(2))
+    with (
+        servers.infinity(ENTRY) as infinity,
+        servers.litserve(ENTRY, dtype, *min(trials, key=trials.get)) as litserve,
+        serving(ENTRY.name) as api,
+    ):
+        others = {"Infinity": infinity, "LitServe": litserve}
+        for server in others.values():
+            server(api, works[0].first(4))
+        for work in works:
+            rounds = ROUNDS[work.kind] if work.task == "embed" and work.a_request == 1 else 1
+            rates = through_each(api, work, rounds, others | {READY: on_ready_tensors})
+            ours = work.task == "embed" and api.run(*work.inputs[:COMPARED], task="embed", model=work.model)
+            theirs = {_label(x, ours, server.vectors): rates.pop(x) for x, server in others.items() if x in rates}
+            theirs |= _daft(work, ours) if ours and work.kind == "video" else {}
+            limit = {READY: rates.pop(READY)} if READY in rates else {"int8 products": texts}
+            yield Row(work.name, "inputs/s", rates, theirs, limit)
+        seconds, batch = run_batch(api, works[0].first(16))
+        yield Row("A batch's last part and report", "s", {"": seconds - batch["effort"]["measured_until"]})

@@ -1,11 +1,11 @@
 """Infinity and LitServe on the work of `embed` and `classify`."""
 
 import json
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -17,33 +17,43 @@ from framequeue.models.weights import WANTED_FILES, checkpoint_folder
 from tests.support.servers import Api, Site, eventually, free_port
 
 
-class Served(NamedTuple):
-    rate: float
-    vectors: list[list[float]]
+class Server:
+    """A peer. It is stopped between its turns, since it polls while idle."""
 
+    def __init__(self, port: int, pid: int, make: Callable[[Work, list[Given]], bytes | None]) -> None:
+        self._port, self._make = port, make
+        self._family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        self.vectors: list[list[float]] = []  # Of its last turn.
+        self._each(psutil.Process.suspend)
 
-Server = Callable[[Work, int], Served | None]
+    def _each(self, action: Callable[[psutil.Process], None]) -> None:
+        for process in self._family:
+            with suppress(psutil.NoSuchProcess):
+                action(process)
+
+    def __call__(self, _: Api | None, work: Work) -> float | None:
+        """Its seconds, or None if it cannot do that work."""
+        if not all(posts := [self._make(work, inputs) for inputs in work.requests]):
+            return None
+        self._each(psutil.Process.resume)
+        sent = send_all(self._port, posts, work.clients, b'"embedding"')
+        self._each(psutil.Process.suspend)
+        replies = [json.loads(reply) for reply in sent.replies]
+        self.vectors = [row["embedding"] for reply in replies for row in reply.get("data", [reply])]
+        return len(posts) / sent.rate
+
+    def close(self) -> None:
+        self._each(psutil.Process.kill)  # LitServe's workers would outlive it.
 
 
 @contextmanager
-def _running(command: list[str], port: int, **variables: str) -> Iterator[None]:
+def _running(command: list[str], port: int, make: Callable, **variables: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
         variables |= peers.NO_TELEMETRY | {"PYTHONWARNINGS": "ignore", "INFINITY_HOME": folder}
-        with (site.folder / "log").open("w") as log:
-            server = site.spawn(command, env=site.environment | variables, stdout=log, cwd=folder)
-        try:
-            eventually(lambda: Api(f"http://127.0.0.1:{port}").get("/health").is_success, 900, alive=server)
-            yield
-        finally:
-            with suppress(psutil.NoSuchProcess):  # LitServe's workers outlive it.
-                for process in [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]:
-                    process.kill()
-
-
-def _time(port: int, posts: list[bytes], work: Work, rounds: int) -> tuple[float, list[dict]]:
-    send_all(port, posts[: 1 if work.kind == "video" or work.a_request > 1 else 4], work.clients, b'"embedding"')
-    best = max(send_all(port, posts, work.clients, b'"embedding"') for _ in range(rounds))
-    return best.rate * len(work.inputs) / len(posts), [json.loads(reply) for reply in best.replies]
+        process = site.spawn(command, env=site.environment | variables, stdout=subprocess.DEVNULL, cwd=folder)
+        eventually(lambda: Api(f"http://127.0.0.1:{port}").get("/health").is_success, 900, alive=process)
+        with closing(Server(port, process.pid, make)) as server:
+            yield server
 
 
 def _for_infinity(entry: Entry, folder: Path) -> Path:
@@ -57,43 +67,31 @@ def _for_infinity(entry: Entry, folder: Path) -> Path:
 
 
 @contextmanager
-def infinity(entry: Entry, dtype: str) -> Iterator[Server]:
-    port = free_port()
+def infinity(entry: Entry) -> Iterator[Server]:
+    """In its default type. Its int8 gives other vectors: cosines of 0.95 for pictures."""
 
-    def serve(work: Work, rounds: int) -> Served | None:
-        def make(inputs: list[Given]) -> bytes:
-            given = [x if isinstance(x, str) else address(x) for x in inputs]
-            return post("/embeddings", json={"model": entry.name, "input": given, "modality": work.kind})
-
+    def make(work: Work, inputs: list[Given]) -> bytes | None:
         if work.task != "embed" or work.kind == "video":
             return None
-        rate, replies = _time(port, [*map(make, work.requests)], work, rounds)
-        return Served(rate, [row["embedding"] for reply in replies for row in reply["data"]])
+        given = [x if isinstance(x, str) else address(x) for x in inputs]
+        return post("/embeddings", json={"model": entry.name, "input": given, "modality": work.kind})
 
-    options = f"v2 --engine torch --no-bettertransformer --device cpu --dtype {dtype} --host 127.0.0.1 --port {port}"
+    port = free_port()
+    options = f"v2 --engine torch --no-bettertransformer --log-level error --host 127.0.0.1 --port {port}"
     command = [peers.program("infinity", "python"), "-c", "from infinity_emb.cli import cli; cli()", *options.split()]
     with tempfile.TemporaryDirectory() as folder:
         model = ["--model-id", str(_for_infinity(entry, Path(folder))), "--served-model-name", entry.name]
-        with _running([*command, *model, "--log-level", "error"], port):
-            yield serve
+        with _running([*command, *model], port, make) as server:
+            yield server
 
 
-@contextmanager
-def litserve(entry: Entry, dtype: str, workers: int, threads: int, batch: int) -> Iterator[Server]:
-    port = free_port()
+def litserve(entry: Entry, dtype: str, workers: int, threads: int, batch: int) -> AbstractContextManager[Server]:
+    def make(work: Work, inputs: list[Given]) -> bytes | None:
+        given, *more = inputs
+        fields = {"kind": work.kind} | {name: json.dumps(value) for name, value in work.params.items()}
+        part = (None, given) if isinstance(given, str) else (given.name, given.read_bytes())
+        return None if more else post("/predict", data=fields, files={"input": part})
 
-    def serve(work: Work, rounds: int) -> Served | None:
-        def make(given: Given) -> bytes:
-            fields = {"kind": work.kind} | {name: json.dumps(value) for name, value in work.params.items()}
-            part = (None, given) if isinstance(given, str) else (given.name, given.read_bytes())
-            return post("/predict", data=fields, files={"input": part})
-
-        if work.a_request > 1:
-            return None
-        rate, replies = _time(port, [*map(make, work.inputs)], work, rounds)
-        return Served(rate, [reply["embedding"] for reply in replies])
-
-    order = {"source": entry.source, "revision": entry.revision, "port": port, "dtype": dtype}
+    order = {"source": entry.source, "revision": entry.revision, "port": (port := free_port()), "dtype": dtype}
     order |= {"workers": workers, "threads": threads, "batch": batch}
-    with _running(peers.command("litserve_siglip.py", order), port, **peers.with_ffmpeg()):
-        yield serve
+    return _running(peers.command("litserve_siglip.py", order), port, make, **peers.with_ffmpeg())

@@ -32,8 +32,9 @@ class TextEncoder:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # "</s>" in a user's text stays text.
-        if tokenizer.token_to_id(self._pad_token) is None:
+        if (padding := tokenizer.token_to_id(self._pad_token)) is None:
             raise SetupError(f"the tokenizer in {self._folder} lacks its own padding token")
+        self._padding = padding
         if self._strips:
             tokenizer.normalizer = normalizers.Sequence([x for x in tokenizer.normalizer if x.normalize_str("!")])
             # Its vocabulary has the markers as ordinary pieces too; a cut inside one keeps it from matching.
@@ -57,5 +58,4 @@ class TextEncoder:
             text = text.translate(WITHOUT_PUNCTUATION)
         *body, end = self._tokenizer.encode(text).ids
         ids = [*body[: self.length - 1], end]
-        padding = [self._tokenizer.token_to_id(self._pad_token)] * (self.length - len(ids))
-        return (*ids, *padding), len(body) + 1
+        return (*ids, *[self._padding] * (self.length - len(ids))), len(body) + 1
