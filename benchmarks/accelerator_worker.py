@@ -12,7 +12,7 @@ from framequeue.backends.cpu.machine import cores
 from framequeue.catalog import Entry
 from framequeue.models.matching import EmbedParams
 from framequeue.settings import Settings
-from framequeue.workers.child import Child, shared_memory
+from framequeue.workers.child import MODEL_PROCESS, Child, shared_memory
 from framequeue.workers.decoders import Decoders
 from framequeue.workers.pieces import Loaded, Order, Shown, Work
 
@@ -20,7 +20,7 @@ from framequeue.workers.pieces import Loaded, Order, Shown, Work
 class QueuelessWorker:
     def __init__(self, entry: Entry, settings: Settings) -> None:
         self._batch_size = entry.batch_size
-        self._model = Child("framequeue.workers.model_process")
+        self._model = Child(MODEL_PROCESS)
         self._decoders = Decoders(cores() + 1)
         self.loaded: Loaded = self._model.call("load", entry, settings, silence=None)
         self._order = Order(

@@ -61,6 +61,8 @@ def stages(batch: dict) -> str:
 
 
 def _is_web_size(file: Path) -> bool:
+    if file.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        return False
     with Image.open(file) as image:
         return image.mode == "RGB" and image.width * image.height <= 5e6
 

@@ -1,4 +1,4 @@
-"""`embed` and `classify` with `siglip-base`, which is the newest SigLIP that Infinity runs."""
+"""`embed` and `classify` with `siglip-base`, beside Infinity, LitServe and Daft."""
 
 import time
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ from tests.captions.reference import ImageText
 
 ENTRY = load_catalog(None)["smolvlm2-500m"]
 TOKENS, FRAMES = 32, 4  # Less than the defaults, or the interfaces would take an hour.
-WAITING, LOOPED = 10, 2  # A loop's rate does not depend on how many wait, so it does only the first.
+WAITING, LOOPED = 10, 2  # A loop's rate does not depend on how many wait, so it does only a few.
 CONTINUATION = "A quiet street at night."
 
 

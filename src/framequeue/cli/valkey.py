@@ -20,7 +20,7 @@ OPTIONS = {
     "appendonly": "yes",
     "appendfsync": "always",
     "save": "",
-    "hz": "2",  # Its chores ten times a second are a third of an idle service's work.
+    "hz": "2",  # By default its chores wake an idle service ten times a second.
     "maxmemory-policy": "noeviction",
     "hash-max-listpack-value": "512",
 }

@@ -33,8 +33,10 @@ class Asking:
     async def result(self, id: str) -> Any:
         return await self.service.answer(id, self._check_client)
 
-    async def run(self, task: str, inputs: list[Input], params: dict[str, Any]) -> Any:
-        return await self.result(await self.submit(task, inputs, params))
+    async def run(
+        self, task: str, inputs: list[Input], params: dict[str, Any], files: list[bytes] | None = None
+    ) -> Any:
+        return await self.result(await self.submit(task, inputs, params, files))
 
     async def _check_client(self) -> None:
         if await self.request.is_disconnected():

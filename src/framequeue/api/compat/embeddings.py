@@ -33,8 +33,7 @@ async def _read_message(request: Request) -> tuple[list[bytes], list[str]]:
 
 
 async def _vectors(asking: Asking, images: list[bytes], texts: list[str]) -> Any:
-    id = await asking.submit("embed", [Input(text=text) for text in texts], PARAMS, images)
-    return (await asking.result(id))["embeddings"]
+    return (await asking.run("embed", [Input(text=text) for text in texts], PARAMS, images))["embeddings"]
 
 
 async def embed(asking: Asking) -> list[bytes]:
