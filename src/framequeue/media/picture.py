@@ -60,9 +60,8 @@ class Picture:
             image = to_srgb(image, source.info.get("icc_profile"), self._tags)
             if self._turn is not None:
                 image = image.transpose(self._turn)
-            # Whoever saves or shows the result must not apply the orientation or profile again.
-            image.info = {}
-            image.getexif().clear()
+            image = image.copy() if image is source else image  # An opened image still depends on its `info`.
+            image.info = {}  # Whoever saves or shows the result must not apply the orientation or profile again.
         return image
 
     def _open(self) -> Image.Image:
