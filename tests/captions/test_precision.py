@@ -4,10 +4,15 @@ import bitsandbytes
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from framequeue.backends.cpu import layers
+from framequeue.backends.devices import open_backend
+from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import SetupError
-from tests.captions.checkpoints import BLIP2, blip2_opt, blip2_t5
+from framequeue.models.loading import load_decoder
+from framequeue.settings import Settings
+from tests.captions.checkpoints import BLIP2, TEXT, blip2_opt, blip2_t5, scrambled
 from tests.captions.driving import answer, finish, load, picture, prepare
 
 QUESTION = "Translate to German: The house is wonderful."
@@ -36,6 +41,20 @@ def test_bitsandbytes_keeps_the_answers_close(checkpoint, exact, make, precision
     assert 0 < np.abs(logprobs(model) - exact[make]).mean() < error
     jobs = [prepare(model, picture(model), prompt=prompt, max_new_tokens=6) for prompt in (QUESTION, "Is snow cold?")]
     assert all(result["text"] for result in finish(model, jobs, every=1))
+
+
+@pytest.mark.parametrize("width", [128, 96, 80, 33])
+def test_4bit_takes_layers_of_any_size(tmp_path, width):
+    """`width` is one layer's outputs and the next one's inputs. A CPU with bf16 has a kernel for only some sizes."""
+    config = transformers.LlamaConfig(**TEXT | {"intermediate_size": width, "vocab_size": 50})
+    (plain := scrambled(transformers.LlamaForCausalLM(config))).save_pretrained(tmp_path)
+    entry = load_catalog(None)["smolvlm2-256m"].model_copy(update={"precision": "4bit", "device": "cpu"})
+    model = load_decoder(type(plain), tmp_path, entry, open_backend(entry, Settings(), lambda step: None), keep=[])
+    ours, theirs = (x.model.layers[0].mlp for x in (model, plain))
+    assert isinstance(ours.up_proj, bitsandbytes.nn.Linear4bit) and isinstance(ours.down_proj, type(ours.up_proj))
+    tokens = torch.randn(2, 7, 64)
+    with torch.inference_mode():
+        assert (ours(tokens) - theirs(tokens)).norm() / theirs(tokens).norm() < 0.25
 
 
 @pytest.mark.parametrize(("make", "gigabytes"), [(blip2_t5, 0.2), (blip2_opt, 0.0003)], ids=["t5", "opt"])

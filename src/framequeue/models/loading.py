@@ -7,12 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from filelock import FileLock, Timeout
 
 from framequeue.backends.base import Backend
+from framequeue.backends.cpu.machine import free_memory
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
 
@@ -62,7 +62,7 @@ def load_decoder(kind: Any, folder: Path, entry: Entry, backend: Backend, *, kee
     options["device_map"] = {"": backend.device}
     if (gigabytes := entry.options.get("device_gb")) is not None:
         device = "cpu" if backend.device == "cpu" else torch.device(backend.device).index or 0
-        memory = {"cpu": psutil.virtual_memory().available // 2, device: int(gigabytes * 1e9)}
+        memory = {"cpu": free_memory() // 2, device: int(gigabytes * 1e9)}
         options.update(device_map="auto", max_memory=memory, offload_folder=_offload_folder(backend.cache))
     if is_quantized(entry):
         options["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
@@ -73,7 +73,20 @@ def load_decoder(kind: Any, folder: Path, entry: Entry, backend: Backend, *, kee
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=options["dtype"],
         )
-    return load_pretrained(kind, folder, **options)
+    model = load_pretrained(kind, folder, **options)
+    if entry.precision == "4bit":
+        _keep_odd_layers_off_the_bf16_kernel(model)
+    return model
+
+
+def _keep_odd_layers_off_the_bf16_kernel(model: torch.nn.Module) -> None:
+    """On a CPU with bf16, bitsandbytes gives every 4-bit layer to a kernel that takes only whole tiles of 32 outputs
+    by 64 inputs. The other layers take its general path, as on any other CPU, and stay in 4 bits."""
+    from bitsandbytes.nn.modules import Linear4bit
+
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit) and (layer.out_features % 32 or layer.in_features % 64):
+            layer.support_avx512bf16_for_cpu = False
 
 
 def _offload_folder(cache: Path) -> Path:
