@@ -1,6 +1,7 @@
 """The alerts, the dashboard's queries and the Kubernetes manifests, through the programs that read them."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -25,15 +26,18 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def promtool(tmp_path_factory):
-    """From PATH, or else unpacked from Debian's package: conda-forge's lacks it, and installing starts a server."""
+    """From PATH, or else unpacked from Debian's package, since conda-forge's lacks it. apt needs no root for that."""
     unpacked = CACHE / "programs" / "debian-prometheus"
     program = Path(shutil.which("promtool") or unpacked / "usr/bin/promtool")
     if not program.exists():
         if not shutil.which("apt-get"):
-            pytest.skip("put promtool on PATH")
-        run("apt-get", "download", "^prom(etheus|tool)$", cwd=(folder := tmp_path_factory.mktemp("debs")))
+            (pytest.fail if os.getenv("CI") else pytest.skip)("put promtool on PATH")
+        (lists := (folder := tmp_path_factory.mktemp("apt")) / "lists").mkdir()
+        apt = ["apt-get", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={folder}"]
+        run(*apt, "update")
+        run(*apt, "download", "^prom(etheus|tool)$", cwd=folder)
         unpacked.mkdir(parents=True, exist_ok=True)
-        for package in folder.iterdir():
+        for package in folder.glob("*.deb"):
             run("dpkg", "--extract", package, unpacked)
     return program
 
@@ -48,6 +52,7 @@ def of_kind(manifests, kind):
     return [manifest for manifest in manifests if manifest["kind"] == kind]
 
 
+@pytest.mark.slow
 def test_the_alerts_fire_when_they_should_and_only_then(promtool):
     run(promtool, "check", "rules", OPS / "alerts.yml")
     run(promtool, "test", "rules", Path(__file__).with_name("alerts.yml"))
@@ -58,6 +63,7 @@ def test_each_alert_has_its_section_in_the_runbook():
     assert alerts == re.findall(r"^### (Framequeue\w+)", (OPS / "runbook.md").read_text(), re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_queries_of_the_dashboard_and_the_scaler_parse(promtool, manifests, tmp_path):
     panels = json.loads((OPS / "grafana.json").read_text())["panels"]
     queries = [x["expr"] for panel in panels for x in panel["targets"]]

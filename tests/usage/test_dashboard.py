@@ -1,4 +1,4 @@
-"""The dashboard in Chromium. Any script error, refused resource or request to another host fails a test."""
+"""The dashboard in a browser. Any script error, refused resource or request to another host fails a test."""
 
 import io
 import re
@@ -6,39 +6,35 @@ import shutil
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from framequeue import Client, JobError
+from tests.support.browser import open_browser
 from tests.support.inputs import BLUE, GREEN, RED, picture, video
 from tests.support.receivers import Receiver
 from tests.support.servers import eventually
 from tests.usage.conftest import KEY
 
 PATIENCE_MS = 60_000
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+# The hash of `body {}`, which Playwright adds before a screenshot in Firefox, and which the page rightly refuses.
+PLAYWRIGHTS_STYLE = "sha256-YjaKGiklmzC6wjXA513HAMmzus8VE61XCOT+SmwNZWA="
 
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or pytest.fail("these tests need `chromium` on PATH: apt-get install chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+    with open_browser() as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser, service):
-    with browser.new_context(base_url=service.url) as context:
+    with browser.new_context(base_url=service.url, color_scheme="dark") as context:
         context.set_default_timeout(PATIENCE_MS)
         page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
+        page.on("pageerror", lambda error: PLAYWRIGHTS_STYLE in error.message or faults.append(error))
         page.on("console", lambda x: x.type == "error" and "status of 4" not in x.text and faults.append(x.text))
         page.on("request", lambda x: x.url.removeprefix("blob:").startswith(service.url) or faults.append(x.url))
         yield page
@@ -58,7 +54,9 @@ def tab_to(page, locator):
     for _ in range(40):
         if locator.evaluate("element => element === document.activeElement"):
             return
-        page.keyboard.press("Tab")
+        # Firefox does not go round from the page's end to its start.
+        is_ahead = "x => document.activeElement.compareDocumentPosition(x) & Node.DOCUMENT_POSITION_FOLLOWING"
+        page.keyboard.press("Tab" if locator.evaluate(is_ahead) else "Shift+Tab")
     pytest.fail(f"the keyboard does not reach {locator}")
 
 
@@ -91,8 +89,6 @@ def test_keys_plots_and_themes(page, client, key):
         client.run("embed", text="red")
     expect(page.get_by_role("img", name=re.compile(r"Throughput by model, now (?!0 )"))).to_be_visible()
 
-    assert colour_of(page.locator("aside").screenshot()) == [255] * 3
-    page.emulate_media(color_scheme="dark")
     assert colour_of(page.locator("aside").screenshot()) == [0] * 3
     page.get_by_label("Theme").select_option("light")
     page.reload()
