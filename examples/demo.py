@@ -33,7 +33,7 @@ def make_samples(folder: Path) -> None:
         stream.width = stream.height = 480
         for shape in SHAPES:
             for step in range(20):
-                video.mux(stream.encode(av.VideoFrame.from_image(draw(shape, 2 * step))))  # type: ignore[no-untyped-call]
+                video.mux(stream.encode(av.VideoFrame.from_image(draw(shape, 2 * step))))
         video.mux(stream.encode())
 
 

@@ -4,7 +4,7 @@ RUN useradd --uid 10001 --create-home framequeue && install -d -o framequeue /ho
 # The SDK's packages work only with each other, so pip must leave them as they are.
 RUN --mount=target=/source \
     pip list --format=freeze | grep -iE '^(torch|transformers==|numpy==|protobuf==|neuronx|libneuronxla|nki)' > /sdk.txt \
-    && pip install --no-cache-dir --constraint /sdk.txt '/source[neuron]'
+    && pip install --no-cache-dir --constraint /sdk.txt --constraint /source/constraints-neuron.txt '/source[neuron]'
 # The base image sets these up for TorchServe.
 ENV TEMP=/tmp
 HEALTHCHECK NONE

@@ -76,7 +76,7 @@ class Reader:
 
     def shell(self, code):
         # tests/test_packaging.py really installs the package, and really runs the demo.
-        for extra in re.findall(r'(?m)^pip install "\.\[(\w+)\]"$', code):
+        for extra in re.findall(r'(?m)^pip install -c constraints\.txt "\.\[(\w+)\]"$', code):
             assert extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
         stand_ins = f'pip() {{ :; }}; make() {{ command make --dry-run -C {shlex.quote(str(ROOT))} "$@"; }}'
         script = f"{stand_ins}\n{code}\nenv -0 > variables"
