@@ -130,10 +130,13 @@ def test_frames(site):
         (site.folder / name).write_bytes(content)
     out = site.folder / "out"
     site.command("frames", site.folder / "clip", "--out", out)
-    ended = site.command(
-        "frames", *(site.folder / x for x in ("bad.mp4", "clip", "photo.jpg")), "--out", out, "--count", 3
-    )
+    (site.folder / "album").mkdir()
+    (site.folder / "unsaved.jpg").write_bytes(picture())
+    (out / "unsaved.jpg" / "000.png").mkdir(parents=True)
+    names = ("bad.mp4", "album", "unsaved.jpg", "clip", "photo.jpg")
+    ended = site.command("frames", *(site.folder / x for x in names), "--out", out, "--count", 3)
     entries = {x.name: json.loads((x / "media.json").read_text()) for x in out.iterdir()}
     assert (ended.returncode, entries["bad.mp4"]["error"]["code"]) == (1, "empty_file")
+    assert "error" in entries["album"] and "error" in entries["unsaved.jpg"] and "Traceback" not in ended.stderr
     assert (entries["clip"]["frame_times"], entries["photo.jpg"]["kind"]) == ([0, 1, 2], "image")
     assert [list(Image.open(x).getpixel((0, 0))) for x in sorted((out / "clip").glob("*.png"))] == [RED, GREEN, BLUE]

@@ -40,8 +40,8 @@ def save_all(
     fine = True
     for path in files:
         folder = out / path.name
-        if path.is_dir() or folder.is_file():
-            raise SetupError(f"{path} is a folder" if path.is_dir() else f"{folder} is a file; choose another --out")
+        if folder.is_file():
+            raise SetupError(f"{folder} is a file; choose another --out")
     for path in files:
         folder = out / path.name
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,8 +50,9 @@ def save_all(
         try:
             entry = _save(path, folder, count, start, end, keyframes)
             line = f"{entry['kind']}, {entry['width']}x{entry['height']}, saved in {folder}"
-        except JobError as error:
-            entry, line, fine = ({"error": {"code": error.code, "message": error.message}}, error.message, False)
+        except Exception as error:
+            fault = error if isinstance(error, JobError) else JobError("decode_failed", f"it failed with {error!r}")
+            entry, line, fine = ({"error": {"code": fault.code, "message": fault.message}}, fault.message, False)
         (folder / "media.json").write_text(json.dumps(entry, indent=2) + "\n")
         print(json.dumps({"file": str(path)} | entry) if as_json else printable(f"{path}: {line}"), flush=True)
     return fine
