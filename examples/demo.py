@@ -29,8 +29,7 @@ def make_samples(folder: Path) -> None:
     for shape, ending in zip(SHAPES, ("jpg", "png", "webp"), strict=True):
         draw(shape).save(folder / f"{shape.split()[-1]}.{ending}")
     with av.open(str(folder / "all-three.mp4"), "w") as video:
-        stream = video.add_stream("libx264", rate=10)
-        stream.width = stream.height = 480
+        stream = video.add_stream("libx264", rate=10, width=480, height=480)
         for shape in SHAPES:
             for step in range(20):
                 video.mux(stream.encode(av.VideoFrame.from_image(draw(shape, 2 * step))))

@@ -6,11 +6,14 @@ from tempfile import NamedTemporaryFile
 
 import av
 import numpy as np
+import pytest
 from PIL import Image
 
-from framequeue.media import open_media
+from framequeue.jobs.errors import JobError
+from framequeue.media import Picture, open_media
 
 RATE = 10
+B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
 BT2020, PQ, HLG = 9, 16, 18
 PATCHES = np.array([(200, 40, 40), (40, 180, 60), (40, 60, 200), (48, 48, 48), (190, 190, 190)])
 
@@ -29,12 +32,16 @@ def texture(size):
     return Image.fromarray(np.asarray(coarse) // 5 * 4 + chance.integers(0, 40, (size[1], size[0], 1), np.uint8))
 
 
+def linear(image):
+    """An sRGB picture's light, from 0 to 1."""
+    srgb = np.asarray(image) / 255
+    return np.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
+
+
 def in_hdr(image, transfer):
     """An sRGB picture as a BT.2020 signal from 0 to 1, with white at 203 nits."""
-    srgb = np.asarray(image) / 255
-    light = np.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
     to_bt2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]
-    nits = (203 * light @ np.transpose(to_bt2020)).clip(1e-6)
+    nits = (203 * linear(image) @ np.transpose(to_bt2020)).clip(1e-6)
     if transfer == PQ:
         power = (nits / 10_000) ** 0.1593017578125
         return ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
@@ -73,6 +80,21 @@ def read_picture(data, shown_at=None):
         return picture.read(shown_at)
 
 
+def read_all(file):
+    with open_media(file) as media:
+        return [media.read()] if isinstance(media, Picture) else list(media.read(media.pick(3)))
+
+
+def refusal_of(data):
+    with pytest.raises(JobError) as refusal:
+        read_all(BytesIO(data))
+    return refusal.value
+
+
+def codes_at(video, times):
+    return [code_of(frame) for frame in video.read(times)]
+
+
 def first_frame(data, shown_at=None):
     with open_media(BytesIO(data)) as video:
         return next(video.read([0.0], shown_at))
@@ -81,10 +103,10 @@ def first_frame(data, shown_at=None):
 def encoded(format="mp4", codec="libx264", frames=None, *, muxing=None, prepare=None, options=None, **settings):
     """A video of `frames` (pictures or PyAV frames; sixty cards by default). `settings` go to the encoder."""
     frames = [card(code) for code in range(60)] if frames is None else frames
+    size = {"width": frames[0].width, "height": frames[0].height}
     with NamedTemporaryFile() as file, av.open(file.name, "w", format, options=muxing) as container:
         stream = container.add_stream(codec, settings.pop("rate", RATE), options=options)
-        stream.width, stream.height = frames[0].width, frames[0].height
-        for name, value in {"pix_fmt": "yuv420p", "gop_size": 12, **settings}.items():
+        for name, value in {**size, "pix_fmt": "yuv420p", "gop_size": 12, **settings}.items():
             setattr(stream.codec_context, name, value)
         if prepare:
             prepare(stream)

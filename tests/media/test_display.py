@@ -7,9 +7,10 @@ import av
 import numpy as np
 import pytest
 from av.video.reformatter import Colorspace
-from PIL import Image
+from PIL import Image, ImageOps
 
 from framequeue.media import open_media
+from tests.media.handmade import cropped_webm, dolby_vision, with_clean_aperture
 from tests.media.making import (
     BT2020,
     HLG,
@@ -22,6 +23,7 @@ from tests.media.making import (
     first_frame,
     in_hdr,
     patches_of,
+    refusal_of,
     texture,
 )
 
@@ -63,6 +65,32 @@ def test_transparent_video_goes_over_white(format, codec, pixels):
     frame = first_frame(encoded(format, codec, [image] * 2, pix_fmt=pixels))
     assert frame.getpixel((8, 8)) == pytest.approx((255, 255, 255), abs=2)
     assert frame.getpixel((56, 8)) == pytest.approx((200, 40, 40), abs=6)
+
+
+BORDERED = ImageOps.expand(card(5), (8, 16, 24, 0), "magenta")
+
+
+@pytest.mark.parametrize("degrees", [0, 90])
+def test_a_clean_aperture_is_applied_before_turning(degrees):
+    mov = encoded("mov", frames=[BORDERED] * 2, prepare=lambda stream: stream.set_display_rotation(degrees))
+    with open_media(BytesIO(with_clean_aperture(mov, 160, 96, rightwards=-8, downwards=8))) as video:
+        (frame,) = video.read(video.pick(1))
+    assert frame.size == (video.info.width, video.info.height)
+    assert difference(frame, card(5).rotate(degrees, expand=True)) < 3
+
+
+def test_a_pixel_crop_is_applied():
+    assert difference(first_frame(cropped_webm([BORDERED] * 2, 8, 16, 24, 0)), card(5)) < 3
+
+
+def test_a_crop_that_reaches_outside_the_frame_is_ignored():
+    assert first_frame(with_clean_aperture(encoded("mov", frames=[card()]), 200, 96, 0, 0)).size == (160, 96)
+
+
+def test_dolby_vision_is_refused_by_name_unless_it_also_plays_as_hdr10():
+    refusal = refusal_of(dolby_vision([card(5)] * 3, profile=5))
+    assert (refusal.code, "Dolby Vision" in refusal.message) == ("unsupported_media", True)
+    assert code_of(first_frame(dolby_vision([card(5)] * 3, profile=8))) == 5
 
 
 def test_a_reduced_frame_resizes_to_the_same_picture():

@@ -8,6 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from framequeue.media import open_media
+from tests.media.handmade import linear_grey_profile
 from tests.media.making import (
     BT2020,
     HLG,
@@ -61,14 +62,6 @@ def test_deep_grey_is_scaled(levels, format):
 def test_deep_grey_keeps_its_transparent_level():
     image = read_picture(saved(Image.fromarray((RAMP * 257).astype(np.uint16)), "PNG", transparency=0))
     assert [image.getpixel((x, 0)) for x in (0, 1)] == [(255, 255, 255), (1, 1, 1)]
-
-
-def linear_grey_profile():
-    d50 = struct.pack(">3i", 63190, 65536, 54061)
-    tags = struct.pack(">I4s2I4s2I", 2, b"wtpt", 156, 20, b"kTRC", 176, 12)
-    tags += b"XYZ \0\0\0\0" + d50 + b"curv" + bytes(8)
-    header = struct.pack(">I4xI12s12x4s28x12s48x", 128 + len(tags), 0x02100000, b"mntrGRAYXYZ ", b"acsp", d50)
-    return header + tags
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("L", 188), ("LA", 188), ("RGB", 128)])

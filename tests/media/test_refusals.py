@@ -2,14 +2,16 @@
 
 import errno
 import random
+import re
 import struct
 from io import BytesIO
 
+import imagecodecs
+import numpy as np
 import pytest
 
 from framequeue.jobs.errors import JobError
-from framequeue.media import Picture, open_media
-from tests.media.making import card, encoded, saved, texture
+from tests.media.making import card, encoded, read_all, refusal_of, saved, texture
 
 PICTURES = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "HEIF", "AVIF"]
 VIDEOS = {
@@ -35,19 +37,13 @@ def whole(request):
     return sample(request.param)
 
 
-def read_all(file):
-    with open_media(file) as media:
-        return [media.read()] if isinstance(media, Picture) else list(media.read(media.pick(3)))
-
-
-def refusal_of(data):
-    with pytest.raises(JobError) as refusal:
-        read_all(BytesIO(data))
-    return refusal.value
+OPEN_ENDED = ("mp4 fragmented", "webm live", "mpegts", "vob")
 
 
 @pytest.mark.parametrize("share", [0.5, 0.9])
-def test_a_cut_file_is_truncated(whole, share):
+@pytest.mark.parametrize("kind", [kind for kind in [*PICTURES, *VIDEOS] if kind not in OPEN_ENDED])
+def test_a_cut_file_is_truncated(kind, share):
+    whole = sample(kind)
     assert read_all(BytesIO(whole))
     refusal = refusal_of(whole[: int(len(whole) * share) | 5])
     assert refusal.code == "truncated"
@@ -96,8 +92,30 @@ def test_a_playlist_opens_nothing(script, tmp_path, monkeypatch):
     assert refusal.value.code == "unsupported_media"
 
 
-def test_postscript_is_not_a_picture():
-    assert refusal_of(saved(card(), "EPS")).code == "unsupported_media"
+def twelve_bit_jpeg():
+    return imagecodecs.jpeg8_encode(np.asarray(card(), np.uint16) * 16, bitspersample=12)
+
+
+UNREAD = {
+    **{name: lambda name=name: saved(card(), name) for name in ("EPS", "PDF", "ICO", "TGA", "PCX", "QOI", "DDS")},
+    "12-bit JPEG": twelve_bit_jpeg,
+    "float TIFF": lambda: imagecodecs.tiff_encode(np.ones((8, 8, 3), np.float32), photometric="rgb"),
+    "WebP in TIFF": lambda: imagecodecs.tiff_encode(np.asarray(card()), photometric="rgb", compression="webp"),
+    "a camera that LibRaw lacks": lambda: b"FUJIFILMCCD-RAW " + bytes(4000),
+    "NUT": lambda: encoded("nut"),
+    "encrypted MP4": lambda: encoded(
+        muxing={"encryption_scheme": "cenc-aes-ctr", "encryption_key": "1" * 32, "encryption_kid": "2" * 32}
+    ),
+    "text": lambda: b"BMW service history\n" * 20,
+    "noise": lambda: random.Random(0).randbytes(100_000),
+}
+
+
+@pytest.mark.parametrize("kind", UNREAD)
+def test_a_format_that_is_not_read_is_not_called_damaged(kind):
+    refusal = refusal_of(UNREAD[kind]())
+    assert refusal.code == "unsupported_media"
+    assert not re.search("damaged|truncated|corrupt", refusal.message)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "mp4", "mpegts"])

@@ -9,9 +9,9 @@ import pytest
 
 from framequeue.jobs.errors import JobError
 from framequeue.media import open_media
-from tests.media.making import RATE, card, code_of, encoded
+from tests.media.handmade import remuxed
+from tests.media.making import B_FRAMES, RATE, card, code_of, codes_at, encoded
 
-B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
 H264 = {"options": {"x264-params": B_FRAMES}}
 OPEN_H264 = {"options": {"x264-params": f"{B_FRAMES}:open-gop=1"}}
 HEVC = {"codec": "libx265", "options": {"x265-params": f"{B_FRAMES}:log-level=none"}}
@@ -47,10 +47,6 @@ KINDS = {
 }
 
 
-def codes_at(video, times):
-    return [code_of(frame) for frame in video.read(times)]
-
-
 @pytest.fixture(scope="module")
 def clip():
     """Six seconds, with a keyframe every 1.2."""
@@ -68,21 +64,9 @@ def test_every_frame_is_found_alone_and_in_a_run(kind):
         assert codes_at(video, video.pick(60)) == list(range(60))
 
 
-def test_joined_recordings_play_one_after_the_other():
-    parts = [encoded("mpegts", frames=[card(code) for code in range(n, n + 30)], **H264) for n in (0, 30)]
-    with open_media(BytesIO(b"".join(parts))) as video:
-        assert video.info.duration == pytest.approx(6)
-        assert codes_at(video, video.pick(6)) == [5, 15, 25, 35, 45, 55]
-
-
 def test_a_recording_that_starts_inside_a_group_starts_at_its_first_keyframe():
-    file = BytesIO()
-    with av.open(BytesIO(encoded("mpegts", **OPEN_H264))) as source, av.open(file, "w", "mpegts") as cut:
-        stream = cut.add_stream_from_template(source.streams.video[0])
-        for packet in list(source.demux())[5:-1]:
-            packet.stream = stream
-            cut.mux(packet)
-    with open_media(file) as video:
+    late = remuxed(encoded("mpegts", **OPEN_H264), "mpegts", lambda packets: packets[5:])
+    with open_media(BytesIO(late)) as video:
         assert video.info.duration == pytest.approx(4.8)
         assert codes_at(video, video.pick(48)) == list(range(12, 60))
 

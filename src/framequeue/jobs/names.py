@@ -8,7 +8,9 @@ SIDECARS = {"xmp", "aae", "db", "ini", "thm", "lrv", "md", "srt", "vtt", "nfo", 
 SIDECARS |= {"tsv", "jsonl", "ndjson", "parquet", "xlsx", "md5", "sha256", "crc"}
 # Python's own table lacks these, or has them as something else, unless the host's adds them.
 KINDS = dict.fromkeys(("mkv", "m4v", "ts", "mts", "m2ts", "flv", "wmv", "mxf", "ogv", "3gp", "3gpp", "3g2"), "video")
-KINDS |= dict.fromkeys(("webp", "jfif", "avif", "heic", "heif"), "image")
+KINDS |= dict.fromkeys(("h264", "264", "h265", "265", "hevc", "dv", "mjpeg", "mjpg", "dav", "vob", "m2v"), "video")
+KINDS |= dict.fromkeys(("webp", "jfif", "avif", "heic", "heif", "jxl", "psd", "psb", "apng"), "image")
+KINDS |= dict.fromkeys(("dng", "nef", "nrw", "cr2", "cr3", "crw", "arw", "raf", "orf", "rw2", "pef", "srw"), "image")
 SYSTEM_FOLDERS = ("@eaDir", "__MACOSX", "$RECYCLE.BIN", "lost+found")
 
 

@@ -1,7 +1,7 @@
 """Bytes to upright sRGB pictures and frames."""
 
 from framequeue.media.opening import open_media
-from framequeue.media.picture import Picture
-from framequeue.media.video import Video
+from framequeue.media.pictures.picture import Picture
+from framequeue.media.videos.video import Video
 
 __all__ = ["Picture", "Video", "open_media"]

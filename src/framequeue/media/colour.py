@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageFilter
 
+from framequeue.media.background import flattened
+
 Floats = NDArray[np.float64]
 
 # Codes are those of ITU-T H.273. Primaries are the x and y of red, green and blue.
-_LINEAR, _PQ, _HLG = 8, 16, 18
+LINEAR, SRGB_CURVE, PQ, HLG = 8, 13, 16, 18
 _SRGB_PRIMARIES = ((0.640, 0.330), (0.300, 0.600), (0.150, 0.060))
 _P3_PRIMARIES = ((0.680, 0.320), (0.265, 0.690), (0.150, 0.060))
 _BT2020_PRIMARIES = ((0.708, 0.292), (0.170, 0.797), (0.131, 0.046))
@@ -29,7 +31,7 @@ class ColourTags(NamedTuple):
 
 
 def to_srgb(image: Image.Image, profile: bytes | None = None, tags: ColourTags | None = None) -> Image.Image:
-    """From mode L, LA, RGB, RGBA or CMYK, over white. An RGB picture that needs nothing is not copied."""
+    """From mode L, LA, RGB, RGBA or CMYK. An RGB picture that needs nothing is not copied."""
     alpha = None
     if image.mode in ("LA", "RGBA"):
         alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
@@ -40,9 +42,11 @@ def to_srgb(image: Image.Image, profile: bytes | None = None, tags: ColourTags |
         image = image.convert("RGB")
     if table is not None:
         image = image.filter(table)
-    if alpha is not None:
-        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    return image
+    return image if alpha is None else flattened(image, alpha)
+
+
+def srgb_signal(light: Floats) -> Floats:
+    return np.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
 
 
 @lru_cache(maxsize=16)
@@ -63,16 +67,15 @@ def _profile_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform 
 @lru_cache(maxsize=4)
 def _tag_table(tags: ColourTags) -> ImageFilter.Color3DLUT | None:
     """None for ordinary tags: standard-range video is taken as sRGB, as browsers take it."""
-    is_hdr = tags.transfer in (_PQ, _HLG)
-    if not (is_hdr or tags.transfer == _LINEAR or tags.primaries in _WIDE_PRIMARIES):
+    is_hdr = tags.transfer in (PQ, HLG)
+    if not (is_hdr or tags.transfer == LINEAR or tags.primaries in _WIDE_PRIMARIES):
         return None
     usual = _BT2020_PRIMARIES if is_hdr and tags.primaries != 1 else _SRGB_PRIMARIES
     to_xyz = _rgb_to_xyz(_WIDE_PRIMARIES.get(tags.primaries, usual))
     light = _light(_colour_grid(_TABLE_SIDE), tags.transfer, luminance_weights=to_xyz[1])
     light = light @ np.linalg.solve(_rgb_to_xyz(_SRGB_PRIMARIES), to_xyz).T
     light = (_roll_off(light) if is_hdr else light).clip(0, 1)
-    signal = np.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
-    return ImageFilter.Color3DLUT(_TABLE_SIDE, signal.astype(np.float32))
+    return ImageFilter.Color3DLUT(_TABLE_SIDE, srgb_signal(light).astype(np.float32))
 
 
 def _colour_grid(side: int) -> Floats:
@@ -88,12 +91,12 @@ def _rgb_to_xyz(primaries: tuple[tuple[float, float], ...]) -> Floats:
 
 def _light(signal: Floats, transfer: int, luminance_weights: Floats) -> Floats:
     """Displayed light, where 1 is reference white. The HDR curves are those of ITU-R BT.2100."""
-    if transfer == _LINEAR:
+    if transfer == LINEAR:
         return signal
-    if transfer == _PQ:
+    if transfer == PQ:
         root = signal ** (1 / 78.84375)
         nits = 10_000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (16384 / 2610)
-    elif transfer == _HLG:
+    elif transfer == HLG:
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
         scene = np.where(signal <= 0.5, signal**2 / 3, bright)
         nits = 1000 * scene * (scene @ luminance_weights)[:, np.newaxis] ** 0.2

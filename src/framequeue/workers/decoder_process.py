@@ -78,7 +78,7 @@ class Decoder:
         self._order = order
         with _only_job_errors(), memory, ExitStack() as opened:
             file = readable(opened.enter_context(source), lambda: self._report("fetching"))
-            media = opened.enter_context(open_media(file))
+            media = opened.enter_context(open_media(file, animate="video" in order.accepts))
             if media.info.kind not in order.accepts:
                 message = f"this is a {media.info.kind} file, where only {' or '.join(order.accepts)} will do"
                 raise JobError("invalid_input", message.replace("a image", "an image"))

@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from framequeue.media.demuxer import Packet
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,14 +20,9 @@ class Span:
 class Timeline(ABC):
     first: int  # when the first frame appears
     end: int  # when the last one goes
-    untimed: bool = False  # the packets say when to decode a frame, but not when to show it
 
     @abstractmethod
     def span_at(self, tick: int) -> Span: ...
-
-    @abstractmethod
-    def packets_from(self, keyframe: int) -> Iterator[Packet]:
-        """The packets from a keyframe on, timed by this timeline."""
 
     def frame_at(self, tick: int) -> int:
         frames = self.span_at(tick).frames
@@ -45,6 +38,16 @@ class Timeline(ABC):
         after = bisect_left(keyframes, tick)
         inside = [key for key in keyframes[max(0, after - 1) : after + 1] if start <= key < stop]
         return min(inside, key=lambda key: abs(key - tick), default=None)
+
+
+class KnownTimeline(Timeline):
+    """A timeline whose frames are all known from the start."""
+
+    def __init__(self, span: Span) -> None:
+        self._span, self.first, self.end = span, span.frames[0], span.stop
+
+    def span_at(self, tick: int) -> Span:
+        return self._span
 
 
 def _last_up_to(ticks: Sequence[int], limit: int, default: int) -> int:

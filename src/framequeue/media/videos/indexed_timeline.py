@@ -5,14 +5,16 @@ from bisect import bisect_right, insort
 from collections.abc import Iterator
 from itertools import chain, pairwise
 
-from framequeue.media.demuxer import Demuxer, Packet
 from framequeue.media.refusals import corrupt
-from framequeue.media.timeline import Span, Timeline
+from framequeue.media.videos.demuxer import Demuxer, Packet
+from framequeue.media.videos.timeline import Span, Timeline
 
 _FOREVER = 2**62
 
 
 def has_dependable_index(demuxer: Demuxer) -> bool:
+    if demuxer.ending.inside_block:
+        return False
     if demuxer.format == "mov":  # an edit list of several parts puts the index out of order
         ticks = (entry.timestamp for entry in demuxer.stream.index_entries)
         return all(earlier <= later for earlier, later in pairwise(ticks))
@@ -20,6 +22,8 @@ def has_dependable_index(demuxer: Demuxer) -> bool:
 
 
 class IndexedTimeline(Timeline):
+    untimed = False
+
     def __init__(self, demuxer: Demuxer, opening: int, first: int) -> None:
         """`opening` is the tick of the first keyframe, and `first` that of the first frame shown."""
         self._demuxer, self._opening, self.first = demuxer, opening, first
@@ -43,6 +47,7 @@ class IndexedTimeline(Timeline):
         raise corrupt("its frames are not where its index says")
 
     def packets_from(self, keyframe: int) -> Iterator[Packet]:
+        """The packets from a keyframe on."""
         for _, packets in self._landings(keyframe):
             for packet in packets:
                 if packet.is_keyframe and packet.pts == keyframe:

@@ -8,8 +8,8 @@ import av
 from av.codec.context import ThreadType
 from av.video.codeccontext import VideoCodecContext
 
-from framequeue.media.demuxer import Packet
 from framequeue.media.refusals import MAX_PIXELS
+from framequeue.media.videos.demuxer import Packet
 
 # What a decoder learns from the container. These codecs need no more.
 _SETTINGS = (

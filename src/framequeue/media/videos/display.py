@@ -1,15 +1,15 @@
 """Turn a decoded frame into the picture that a player shows."""
 
 import struct
-from fractions import Fraction
 
 import av
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from av.video.stream import VideoStream
 from PIL import Image
 
 from framequeue.media.colour import ColourTags, to_srgb
 from framequeue.media.geometry import Size, least_stored_size, reduced, turned
-from framequeue.media.refusals import check_pixels
+from framequeue.media.refusals import check_pixels, unsupported
 
 # By whether the display matrix swaps the axes, then whether it reverses the stored x and y.
 _TURNS = {
@@ -23,19 +23,26 @@ _TURNS = {
 }
 # The H.273 matrix codes that swscale converts as tagged. It refuses the rest, reserved values among them.
 _KNOWN_MATRICES = (0, 1, 4, 5, 6, 7, 9)
-_BT2020_CONSTANT_LUMINANCE = 10
+_BT2020_CONSTANT_LUMINANCE, _IPT = 10, 15
 _ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 class Display:
     """The first frame sets the size and orientation of them all."""
 
-    def __init__(self, first_frame: av.VideoFrame, pixel_aspect: Fraction | None) -> None:
+    def __init__(self, first_frame: av.VideoFrame, stream: VideoStream) -> None:
+        if _needs_dolby_vision(first_frame):
+            raise unsupported("Dolby Vision profile 5 is not supported; export the video as HDR10, HLG or SDR")
         self._turn = _upright_turn(first_frame)
-        self._stored_size = (max(1, round(first_frame.width * (pixel_aspect or 1))), first_frame.height)
+        stretch = float(stream.sample_aspect_ratio or 1)
+        self._stored_size = (max(1, round(first_frame.width * stretch)), first_frame.height)
+        check_pixels(*self._stored_size)
+        left, top, right, bottom = _shown_part(first_frame, stream)
+        width = max(1, round((right - left) * stretch))
+        left = min(round(left * stretch), self._stored_size[0] - width)
+        self._box = (left, top, left + width, bottom)
         self._reformatter = VideoReformatter()
-        self.size = turned(self._stored_size, self._turn)
-        check_pixels(*self.size)
+        self.size = turned((width, bottom - top), self._turn)
 
     def show(self, frame: av.VideoFrame, shown_at: Size | None) -> Image.Image:
         components = frame.format.components
@@ -52,10 +59,31 @@ class Display:
         mode, layout = ("RGBA", "RGBA") if any(part.is_alpha for part in components) else ("RGB", "RGBX")
         rows = (layout, abs(plane.line_size), -1 if plane.line_size < 0 else 1)
         image = Image.frombytes(mode, self._stored_size, memoryview(plane), "raw", *rows)
+        if self._box != (0, 0, *image.size):
+            image = image.crop(self._box)
         if shown_at:
             image = reduced(image, least_stored_size(shown_at, self._turn))
         image = to_srgb(image, tags=ColourTags(frame.color_primaries, frame.color_trc))
         return image if self._turn is None else image.transpose(self._turn)
+
+
+def _shown_part(frame: av.VideoFrame, stream: VideoStream) -> tuple[int, int, int, int]:
+    """Left, top, right and bottom, after the container's crop: an MP4's clean aperture, or Matroska's PixelCrop."""
+    top, bottom, left, right = struct.unpack(
+        "<4I", stream.codec_context.coded_side_data.get("frame_cropping", bytes(16))
+    )
+    if left + right >= frame.width or top + bottom >= frame.height:
+        return 0, 0, frame.width, frame.height
+    return left, top, frame.width - right, frame.height - bottom
+
+
+def _needs_dolby_vision(frame: av.VideoFrame) -> bool:
+    """Profile 5 stores colours that only its metadata can restore. The other profiles also play as HDR10 or HLG."""
+    if (metadata := frame.side_data.get("DOVI_METADATA")) is None:
+        return frame.colorspace == _IPT
+    (header,) = struct.unpack_from("N", data := bytes(metadata))  # FFmpeg's AVDOVIMetadata and AVDOVIRpuDataHeader
+    rpu_profile, is_full_range = data[header + 4], data[header + 10]
+    return rpu_profile == 0 and bool(is_full_range)
 
 
 def _substitute_matrix(frame: av.VideoFrame) -> Colorspace | None:

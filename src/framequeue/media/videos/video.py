@@ -1,31 +1,37 @@
 """A video, sampled by time. Times are seconds from the first frame shown."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, repeat
+from typing import Protocol
 
 from PIL import Image
 
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.media import MediaInfo
-from framequeue.media.decoder import Decoder
-from framequeue.media.demuxer import Demuxer
-from framequeue.media.display import Display
 from framequeue.media.geometry import Size
 from framequeue.media.refusals import refusing_bad_content
+from framequeue.media.videos.timeline import Timeline
 
 _ROUNDING = 1e-4  # of a tick: float error must not move a time across the start of a frame
 
 
+class FrameSource(Protocol):
+    size: Size  # upright, as it is displayed
+    ticks_per_second: float
+
+    @property
+    def timeline(self) -> Timeline: ...
+
+    def images_at(self, ticks: Iterable[int], shown_at: Size | None) -> Iterator[Image.Image]:
+        """The upright sRGB frame that appears at each of some distinct, ascending ticks."""
+
+
 class Video:
-    def __init__(self, demuxer: Demuxer) -> None:
-        with refusing_bad_content():
-            self._decoder = Decoder(demuxer)
-            self._display = Display(self._decoder.first_frame, demuxer.stream.sample_aspect_ratio)
-        self._timeline = self._decoder.timeline
-        self._ticks_per_second = demuxer.ticks_per_second
+    def __init__(self, source: FrameSource) -> None:
+        self._source, self._timeline, self._ticks_per_second = source, source.timeline, source.ticks_per_second
         self._duration = self._seconds(self._timeline.end)
-        width, height = self._display.size
+        width, height = source.size
         self.info = MediaInfo(kind="video", width=width, height=height, duration=self._duration)
 
     def pick(self, count: int, start: float = 0.0, end: float | None = None, *, keyframes: bool = False) -> list[float]:
@@ -54,9 +60,9 @@ class Video:
         with refusing_bad_content():
             ticks = (self._timeline.frame_at(self._tick(time)) for time in times)
             runs = [(tick, len(list(run))) for tick, run in groupby(ticks)]
-            frames = self._decoder.frames_at(tick for tick, _ in runs)
+            frames = self._source.images_at((tick for tick, _ in runs), shown_at)
             for (_, repeats), frame in zip(runs, frames, strict=True):
-                yield from repeat(self._display.show(frame, shown_at), repeats)
+                yield from repeat(frame, repeats)
 
     def _tick(self, seconds: float) -> int:
         tick = self._timeline.first + math.floor(seconds * self._ticks_per_second + _ROUNDING)

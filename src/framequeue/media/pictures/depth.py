@@ -28,6 +28,7 @@ def _scaled_grey(image: Image.Image) -> Image.Image:
     levels *= 255 / white
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
         levels = 255 - levels
+    grey = Image.fromarray(levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8))
     if "transparency" in image.info:
-        levels[stored == image.info["transparency"]] = 255
-    return Image.fromarray(levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8))
+        grey.putalpha(Image.fromarray(stored != image.info["transparency"]))
+    return grey

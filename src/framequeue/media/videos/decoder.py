@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from queue import SimpleQueue
 from typing import NamedTuple
 
 import av
 
-from framequeue.media.codec import Codec
-from framequeue.media.demuxer import Demuxer, Packet
-from framequeue.media.indexed_timeline import IndexedTimeline, has_dependable_index
-from framequeue.media.refusals import corrupt
-from framequeue.media.scanned_timeline import ScannedTimeline
-from framequeue.media.timeline import Timeline
+from framequeue.jobs.errors import JobError
+from framequeue.media.refusals import corrupt, unknown_format, unsupported
+from framequeue.media.videos.codec import Codec
+from framequeue.media.videos.demuxer import BARE_STREAMS, Demuxer, Packet
+from framequeue.media.videos.indexed_timeline import IndexedTimeline, has_dependable_index
+from framequeue.media.videos.scanned_timeline import ScannedTimeline
 
 # FFmpeg's own VP8 and VP9 decoders drop the alpha channel.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -27,6 +27,8 @@ _THREADS_A_CORE = 3
 _MOST_LANES = 4
 _MOST_FRAMES_AHEAD = 4
 _MOST_BYTES_AHEAD = 2**25
+# With intra refresh a "keyframe" only begins to rebuild the picture, which may take more than its own group.
+_MOST_OPENING_PACKETS, _MOST_GROUPS_BACK = 2000, 4
 
 
 class _Group(NamedTuple):
@@ -40,27 +42,48 @@ class Decoder:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._cores = min(cores, _MOST_THREADS)
         threads = min(_THREADS_A_CORE * cores, _MOST_THREADS) if cores > 1 else 1
-        packets = _opening_packets(demuxer.from_start())
+        packets = demuxer.from_start()
         if (keyframe := next(packets, None)) is None:
-            raise corrupt("it holds no keyframe")
+            raise self._no_frames()
+        if keyframe.has_sidedata("encryption_info") or "enc_key_id" in demuxer.stream.metadata:
+            raise unsupported("the video is encrypted")
         self._codec = Codec(demuxer.stream.codec_context, keyframe, threads)
+        self.timeline: IndexedTimeline | ScannedTimeline
         # Only a decoded frame tells the rotation, and which frame is really the first.
-        if (frame := next(self._codec.decode(chain([keyframe], packets)), None)) is None:
-            raise corrupt("it holds no whole video frame")
+        if has_dependable_index(demuxer):
+            opening = keyframe.pts or 0
+            frame = self._first_indexed_frame(chain([keyframe], packets))
+            self.timeline = IndexedTimeline(demuxer, opening, opening if frame.pts is None else frame.pts)
+        else:
+            self.timeline = ScannedTimeline(demuxer)
+            first, frame = self._first_scanned_frame()
+            self.timeline.start_at(first)
         self.first_frame = frame
-        opening = keyframe.pts or 0
-        first = opening if frame.pts is None else frame.pts
-        self.timeline: Timeline = (
-            IndexedTimeline(demuxer, opening, first)
-            if has_dependable_index(demuxer)
-            else ScannedTimeline(demuxer, first)
-        )
         tags = {name.lower(): value for name, value in demuxer.stream.metadata.items()}
         if tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(self._codec.name) in av.codecs_available:
             self._codec = self._codec.copy(threads, name=_ALPHA_DECODERS[self._codec.name])
         # Interlaced H.264 may spread a frame over two packets.
         has_fields = self._codec.name == "h264" and frame.interlaced_frame
         self._packets_are_frames = not (self.timeline.untimed or has_fields)
+
+    def _first_indexed_frame(self, packets: Iterator[Packet]) -> av.VideoFrame:
+        """The opening packets are nearly always enough, but a field is half a frame, and intra refresh takes many."""
+        frame = next(self._codec.decode(_opening_packets(packets)), None)
+        frame = frame or next(self._codec.decode(islice(self._demuxer.from_start(), _MOST_OPENING_PACKETS)), None)
+        if frame is None:
+            raise self._no_frames()
+        return frame
+
+    def _first_scanned_frame(self) -> tuple[int, av.VideoFrame]:
+        with suppress(av.InvalidDataError):
+            for found in self._every_frame_from(self.timeline.keyframe_for(self.timeline.first)):
+                return found
+        raise self._no_frames()
+
+    def _no_frames(self) -> JobError:
+        if self._demuxer.format in BARE_STREAMS:  # They have no signature, so FFmpeg only guessed.
+            return unknown_format()
+        return corrupt("it holds no whole video frame")
 
     def frames_at(self, ticks: Iterable[int]) -> Iterator[av.VideoFrame]:
         """The frame for each of some distinct, ascending ticks of the timeline."""
@@ -121,8 +144,10 @@ class Decoder:
         if wanted:
             with suppress(av.InvalidDataError):
                 yield from _frames_on_screen(self._every_frame_from(keyframe), wanted)
-        if wanted:  # these frames lean on the group before
-            yield from _frames_on_screen(self._every_frame_from(self.timeline.keyframe_for(keyframe - 1)), wanted)
+        for _ in range(_MOST_GROUPS_BACK):
+            if wanted:  # these frames lean on the group before
+                keyframe = self.timeline.keyframe_for(keyframe - 1)
+                yield from _frames_on_screen(self._every_frame_from(keyframe), wanted)
         if wanted:
             raise corrupt("some of its frames are missing")
 

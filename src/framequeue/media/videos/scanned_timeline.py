@@ -3,65 +3,84 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice, pairwise
 
 import numpy as np
 
-from framequeue.media.demuxer import Demuxer, Packet
 from framequeue.media.refusals import truncated
-from framequeue.media.timeline import Span, Timeline
+from framequeue.media.videos.clock_jumps import without_jumps
+from framequeue.media.videos.demuxer import BARE_STREAMS, Demuxer, Packet
+from framequeue.media.videos.timeline import KnownTimeline, Span
 
-# Joined recordings restart their clock, so only a byte offset names a place in these.
-_BROADCAST_CONTAINERS = ("mpegts", "mpeg")
+# Their clocks may jump or start again, so only a byte offset names a place in these.
+_BROADCAST_CONTAINERS = ("mpegts", "mpeg", "dhav")
 _CLOCK_JUMP_SECONDS = 10
+_MOST_SECONDS_SHORT = 0.5  # of what its header promises, for a recording to count as whole: its sound may run on
 _HIDDEN = -(2**62)  # the tick of a frame that an edit list leaves out
 
 
-class ScannedTimeline(Timeline):
+class ScannedTimeline(KnownTimeline):
     """Packets are known by their number in the file, as their timestamps may differ after a seek."""
 
-    def __init__(self, demuxer: Demuxer, first: int) -> None:
-        """`first` is the tick of the first frame shown."""
+    def __init__(self, demuxer: Demuxer) -> None:
         self._demuxer = demuxer
-        self._by_bytes = demuxer.format in _BROADCAST_CONTAINERS
-        self._shown, self._decoded, self._places, self._sizes = (array("q") for _ in range(4))
+        self._by_bytes = demuxer.format in _BROADCAST_CONTAINERS + BARE_STREAMS
+        self._shown, self._decoded, self._durations, self._places, self._sizes = (array("q") for _ in range(5))
         self._keyframes = array("q")  # packet numbers
         self._all_timed = True
         self._scan()
         self._delay = demuxer.stream.codec_context.reorder_depth
         # FFmpeg makes up the times that AVI and ASF do not store, and cannot always reorder them.
-        made_up = demuxer.format in ("avi", "asf") and all(a <= b for a, b in pairwise(self._shown))
-        self.untimed = self._delay > 0 and (made_up or (demuxer.format == "mpeg" and not self._all_timed))
+        made_up = demuxer.format in ("avi", "asf", "dhav") and all(a <= b for a, b in pairwise(self._shown))
+        # The packets then say when to decode a frame, but not when to show it.
+        self.untimed = self._delay > 0 and (
+            made_up or (demuxer.format in ("mpeg", *BARE_STREAMS) and not self._all_timed)
+        )
         self._ticks = self._decoded if self.untimed else self._shown
-        self.first = self._ticks[0] if self.untimed else first
-        ticks = np.unique(self._ticks)
-        frames = array("q", ticks[ticks >= self.first].tobytes())
-        starts = sorted(self._group_starts())
-        keyframes, self._keyframes = (array("q", column) for column in zip(*starts, strict=True))
-        self.end = frames[-1] + self._last_duration
-        self._span = Span(frames, keyframes, keyframes[0], self.end)
+        if demuxer.format in _BROADCAST_CONTAINERS:
+            given, decoded, durations = map(np.asarray, (self._ticks, self._decoded, self._durations))
+            longest_step = _CLOCK_JUMP_SECONDS * demuxer.ticks_per_second
+            steady = without_jumps(given, decoded, durations, np.asarray(self._keyframes), longest_step)
+            self._ticks = array("q", steady.tobytes())
+        ticks = np.asarray(self._ticks)
+        frames = array("q", np.unique(ticks[ticks != _HIDDEN]).tobytes())
+        keyframes, self._keyframes = (array("q", column) for column in zip(*sorted(self._group_starts()), strict=True))
+        super().__init__(Span(frames, keyframes, keyframes[0], frames[-1] + self._durations[ticks.argmax()]))
+        if self.end / demuxer.ticks_per_second < demuxer.ending.promised_seconds - _MOST_SECONDS_SHORT:
+            raise truncated()
+
+    def start_at(self, first: int) -> None:
+        """Leave out the frames before the first one that the decoder gives."""
+        self._span = replace(self._span, frames=self._span.frames[bisect_left(self._span.frames, first) :])
+        self.first = first
 
     def _scan(self) -> None:
-        longest_step = _CLOCK_JUMP_SECONDS * self._demuxer.ticks_per_second
-        shift, end = 0, _HIDDEN
-        for number, packet in enumerate(self._demuxer.from_start()):
-            duration = packet.duration or self._demuxer.usual_frame_ticks
+        for number, packet in enumerate(self._whole_packets()):
+            # FFmpeg gives one tick where it does not know, as for CCTV recordings and bare streams with no rate.
+            duration = packet.duration if packet.duration and packet.duration > 1 else self._demuxer.usual_frame_ticks
             if packet.dts is not None:
-                decoded = packet.dts + shift
+                decoded = packet.dts
             else:
-                decoded = self._decoded[-1] + duration if number else packet.pts or 0
-            shown = decoded if packet.pts is None else packet.pts + shift
-            is_steady = not number or 0 <= decoded - self._decoded[-1] <= longest_step
-            if self._by_bytes and packet.is_keyframe and not is_steady:
-                jump = end - shown
-                shift, decoded, shown = shift + jump, decoded + jump, end
-            if packet.is_discard:
-                shown = _HIDDEN
-            elif shown + duration > end:
-                end, self._last_duration = shown + duration, duration
-            self._record(packet, shown, decoded)
-        if packet.is_corrupt:
+                decoded = self._decoded[-1] + self._durations[-1] if number else packet.pts or 0
+            self._durations.append(duration)
+            self._record(
+                packet, _HIDDEN if packet.is_discard else decoded if packet.pts is None else packet.pts, decoded
+            )
+        if not self._shown:
             raise truncated()
+
+    def _whole_packets(self) -> Iterator[Packet]:
+        """Without the last, if the recording stops inside it."""
+        packets = self._demuxer.from_start()
+        last = next(packets)
+        for packet in packets:
+            yield last
+            last = packet
+        if last.is_corrupt and self._demuxer.format == "mxf":  # Its header gives a length.
+            raise truncated()
+        if not (last.is_corrupt or (self._by_bytes and self._demuxer.ending.inside_block)):
+            yield last
 
     def _record(self, packet: Packet, shown: int, decoded: int) -> None:
         if packet.is_keyframe:
@@ -86,10 +105,8 @@ class ScannedTimeline(Timeline):
     def _place_of(self, packet: Packet) -> int | None:
         return packet.pos if self._by_bytes else packet.dts
 
-    def span_at(self, tick: int) -> Span:
-        return self._span
-
     def packets_from(self, keyframe: int) -> Iterator[Packet]:
+        """The packets from a keyframe on, timed by this timeline."""
         wanted = self._keyframes[bisect_left(self._span.keyframes, keyframe)]
         for number, packet in zip(range(wanted, len(self._ticks)), self._seek(wanted), strict=False):
             packet.pts = self._ticks[number]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import dropwhile
 from typing import BinaryIO, TypeAlias, cast
 
@@ -11,15 +11,29 @@ from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
 from framequeue.jobs.errors import JobError
+from framequeue.media import ebml
 from framequeue.media.boxes import FIRST_BOXES, nested_boxes, read_at
-from framequeue.media.refusals import MAX_PIXELS, check_frame_count, check_pixels, corrupt, truncated
+from framequeue.media.refusals import (
+    MAX_PIXELS,
+    check_frame_count,
+    check_pixels,
+    corrupt,
+    truncated,
+    unknown_format,
+    unsupported,
+)
+from framequeue.media.truncation import Ending, transport_layout
 from framequeue.processes import release_freed_memory
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
 
-CONTAINERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf")
+CONTAINERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf", "dhav", "ivf")
+# Streams with no container, and so no clock: they play at the rate in their headers, or else at 25 frames a second.
+BARE_STREAMS = ("h264", "hevc", "mpegvideo", "m4v", "dv", "mjpeg", "mpjpeg")
 # Recognised only to say that they hold no video.
 _AUDIO_CONTAINERS = ("mp3", "wav", "flac", "aac")
+# FFmpeg takes anything with a JPEG inside for Motion JPEG, a PDF too.
+_DETECTED = {*CONTAINERS, *BARE_STREAMS, *_AUDIO_CONTAINERS} - {"mjpeg"}
 # Each seek frees FFmpeg's parser, whose memory glibc may keep without reusing: 90 kB a seek for H.264.
 _SEEKS_BETWEEN_RELEASES = 100
 _STILLS = Disposition.attached_pic | Disposition.timed_thumbnails
@@ -30,7 +44,10 @@ class _NamelessFile:
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size = file, size
-        self.read, self.tell = file.read, file.tell
+        self.tell = file.tell
+
+    def read(self, count: int) -> bytes:
+        return self._file.read(min(count, self._size - self.tell()))
 
     def seek(self, offset: int, whence: int) -> int:
         offset += {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._size}[whence]
@@ -39,8 +56,6 @@ class _NamelessFile:
 
 def _check_sample_tables(file: BinaryIO, size: int) -> None:
     """FFmpeg takes memory for each frame that an MP4 or MOV header declares, whether or not the file has it."""
-    if read_at(file, 4, 4) not in FIRST_BOXES:
-        return
     for _, start, end in nested_boxes(file, 0, size, b"moov", b"trak", b"mdia"):
         if any(read_at(file, box.start + 8, 4) == b"vide" for box in nested_boxes(file, start, end, b"hdlr")):
             for sizes in nested_boxes(file, start, end, b"minf", b"stbl", b"stsz"):
@@ -48,16 +63,25 @@ def _check_sample_tables(file: BinaryIO, size: int) -> None:
 
 
 class Demuxer:
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        _check_sample_tables(file, size)
-        self._file = _NamelessFile(file, size)
+    def __init__(self, file: BinaryIO, ending: Ending, format: str | None = None) -> None:
+        """FFmpeg finds the `format` itself if none is given."""
+        head, size = read_at(file, 0, 1024), ending.size
+        if head[4:8] in FIRST_BOXES:
+            _check_sample_tables(file, size)
+        self._is_surely_video = head[4:8] in FIRST_BOXES or head.startswith(ebml.MAGIC) or head[8:12] == b"AVI "
+        self._file, self._given_format, self.ending = _NamelessFile(file, size), format, ending
+        # A playlist or concat script would open other files and addresses.
+        self._options = {"format_whitelist": format or ",".join(_DETECTED), "protocol_whitelist": "none"}
+        if transport_layout(head):
+            self._options["merge_pmt_versions"] = "1"  # Joined captures may number their streams differently.
         self.moves = 0  # lets a paused reader notice that it has lost its place
         self._open()
-        self.format = self._container.format.name.partition(",")[0]
-        if self.stream.codec_context is None:
-            raise JobError("unsupported_media", "The video's codec is not supported.")
-        check_pixels(self.stream.width, self.stream.height)
-        if self.format == "mov" and any(e.pos + e.size > size for e in self.stream.index_entries[-1:]):
+        self.format: str = self._container.format.name.partition(",")[0]
+        if (context := self.stream.codec_context) is None:
+            raise unsupported("its video codec is not supported")
+        check_pixels(context.width, context.height)
+        last_frames = self.stream.index_entries[-1:] if self.format == "mov" and not ending.inside_block else []
+        if any(entry.pos + entry.size > size for entry in last_frames):
             raise truncated()
         if not self.stream.time_base:
             raise corrupt("the video has no clock")
@@ -70,21 +94,21 @@ class Demuxer:
             self._container = av.open(
                 cast(BinaryIO, self._file),
                 "r",
-                metadata_errors="ignore",
+                self._given_format,
                 options={"max_pixels": str(MAX_PIXELS)},
-                # A playlist or concat script would open other files and addresses.
-                container_options={
-                    "format_whitelist": ",".join(CONTAINERS + _AUDIO_CONTAINERS),
-                    "protocol_whitelist": "none",
-                },
+                container_options=self._options,
             )
         except av.FFmpegError as error:
-            message = "The file is not an image or a video in a supported format, or its header is damaged."
-            raise JobError("unsupported_media", message) from error
+            if self._is_surely_video and isinstance(error, av.InvalidDataError | av.EOFError):
+                raise corrupt("its header is not valid") from error
+            raise unknown_format() from error
         videos = [stream for stream in self._container.streams.video if not stream.disposition & _STILLS]
         if not videos:
             raise JobError("no_video_stream", "The file has no video stream.")
-        self.stream = max(videos, key=lambda stream: bool(stream.disposition & Disposition.default))
+        # An animated AVIF also has a still, as a stream of one frame.
+        self.stream = max(
+            videos, key=lambda stream: (stream.frames != 1, bool(stream.disposition & Disposition.default))
+        )
         for other in self._container.streams:
             if other.index != self.stream.index:
                 other.discard = Discard.all
@@ -121,4 +145,10 @@ class Demuxer:
             release_freed_memory()
 
     def _packets(self) -> Iterator[Packet]:
-        return (packet for packet in self._container.demux(self.stream) if packet.size)
+        may_break_off, reached = self.ending.inside_block or self.format in BARE_STREAMS, 0
+        with suppress(av.InvalidDataError) if may_break_off else nullcontext():
+            for packet in self._container.demux(self.stream):
+                # Where a joined capture has another stream number, the last packet before it comes only at the end.
+                if packet.size and (self.format != "mpegts" or (packet.pos or reached) >= reached):
+                    reached = packet.pos or reached
+                    yield packet

@@ -1,0 +1,1 @@
+"""Still pictures: a module for each library that decodes them."""

@@ -1,0 +1,22 @@
+"""The frames of a video that FFmpeg reads."""
+
+from collections.abc import Iterable, Iterator
+
+from PIL import Image
+
+from framequeue.media.geometry import Size
+from framequeue.media.videos.decoder import Decoder
+from framequeue.media.videos.demuxer import Demuxer
+from framequeue.media.videos.display import Display
+
+
+class Stream:
+    def __init__(self, demuxer: Demuxer) -> None:
+        self._decoder = Decoder(demuxer)
+        self._display = Display(self._decoder.first_frame, demuxer.stream)
+        self.timeline = self._decoder.timeline
+        self.ticks_per_second = demuxer.ticks_per_second
+        self.size = self._display.size
+
+    def images_at(self, ticks: Iterable[int], shown_at: Size | None) -> Iterator[Image.Image]:
+        return (self._display.show(frame, shown_at) for frame in self._decoder.frames_at(ticks))
