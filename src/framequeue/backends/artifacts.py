@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,22 @@ class Manifest(BaseModel):
 def file_digest(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def remembered_digest(file: Path, cache: Path) -> str:
+    """A file's SHA-256. The file is read only if it has changed since the last time."""
+    file = file.resolve()
+    if file.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", file.name):
+        return file.name  # The hub's cache names a large file by its SHA-256.
+    stat = file.stat()
+    version = repr((str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    note = cache / "digests" / hashlib.sha256(version.encode()).hexdigest()
+    with FileLock(note.with_suffix(".lock")):  # A host's workers start together, and one reading will do.
+        with suppress(FileNotFoundError):
+            if re.fullmatch("[0-9a-f]{64}", digest := note.read_text()):  # A power cut may have left zeros.
+                return digest
+        note.write_text(digest := file_digest(file))
+        return digest
 
 
 def publish(scratch: Path, folder: Path) -> None:
