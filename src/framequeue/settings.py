@@ -1,7 +1,9 @@
 """Every setting, read from FRAMEQUEUE_* environment variables."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 import platformdirs
 from pydantic import Field, IPvAnyNetwork, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr, field_validator
@@ -9,10 +11,11 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DAY = 86_400
 Span = Annotated[float, Field(gt=0, le=36_500 * DAY)]
+REDIS_URL = re.compile(r"rediss?://([^/?#\[\]]*@)?([\w.-]*|\[[\w:.%]+\])(:\d*)?(/[^@?#]*)?(\?\w+=.*)?")
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="FRAMEQUEUE_", env_ignore_empty=True)
+    model_config = SettingsConfigDict(env_prefix="FRAMEQUEUE_", env_ignore_empty=True, hide_input_in_errors=True)
 
     url: str | None = None
     key: SecretStr | None = None
@@ -81,6 +84,17 @@ class Settings(BaseSettings):
         if not all(name.strip() for *_, name in pairs):
             raise ValueError("give NETWORK=KEY, such as 10.0.0.0/8=crawler")
         return {network.strip(): name.strip() for network, _, name in pairs}
+
+    @field_validator("redis_url")
+    @classmethod
+    def _escape_password(cls, url: str) -> str:
+        """Parsers end a password at a slash, and then quote its first part in their errors, as a host or a port."""
+        if not url.startswith("unix://") and not REDIS_URL.fullmatch(url):
+            scheme, _, rest = url.partition("://")
+            login, at, place = rest.rpartition("@")
+            if not REDIS_URL.fullmatch(url := f"{scheme}://{quote(login, safe=':%')}{at}{place}"):
+                raise ValueError("give redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss://..., or unix://PATH")
+        return url
 
     @field_validator("data", "cache", "catalog")
     @classmethod
