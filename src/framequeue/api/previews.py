@@ -32,6 +32,12 @@ async def _spec(service: Service, id: str) -> Spec:
     return Spec.model_validate_json(record["spec"])
 
 
+async def _thumbnail(service: Service, order: Order) -> Response:
+    # An order holds connections to Redis while it waits, and a flood of them would push out other keys'.
+    async with service.allowances.turn(service.key.name, "thumbnail"):
+        return Response(await order_preview(service.settings, order), media_type=JPEG)
+
+
 @router.get("/jobs/{id}/request", response_model_exclude_none=True)
 async def get_job_request(id: str, service: Served) -> Spec:
     """The job's inputs and parameters. A file that came with it has a `stored:` address."""
@@ -49,8 +55,7 @@ async def get_job_thumbnail(
     inputs = (await _spec(service, id)).inputs
     if input >= len(inputs) or not (urls := inputs[input].urls):
         raise JobError("not_found", f"job {id} has no picture or video as input {input}")
-    jpeg = await order_preview(service.settings, Order(url=urls[len(urls) // 2], size=size))
-    return Response(jpeg, media_type=JPEG)
+    return await _thumbnail(service, Order(url=urls[len(urls) // 2], size=size))
 
 
 # Not a GET, with which any web page could make a service that has no key read an address.
@@ -62,4 +67,4 @@ async def make_thumbnail(asked: ThumbnailRequest, service: Served) -> Response:
         raise JobError("invalid_request", f"end ({asked.end:g}) must be after start ({start:g})")
     await service.check(asked.url, owner=service.is_owner)
     order = Order(url=as_owner(asked.url, service.is_owner), size=asked.size, start=start, end=asked.end)
-    return Response(await order_preview(service.settings, order), media_type=JPEG)
+    return await _thumbnail(service, order)

@@ -16,7 +16,7 @@ from framequeue.api.callers import Callers
 from framequeue.api.guard import Activity
 from framequeue.api.intake import Intake
 from framequeue.api.submissions import Submissions
-from framequeue.api.threads import in_store_thread
+from framequeue.api.threads import Allowances, Arguments, Result, in_store_thread
 from framequeue.api.waiters import Waiters
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import JobError, PassingError
@@ -67,6 +67,7 @@ class Service:
         self.waiters = Waiters(self.queue.records)
         self.activity = Activity()
         self.callers = Callers(settings, self.queue.keys, owner_token)
+        self.allowances = Allowances()
         self._workers = _Workers()
         self.key = Key(name=OPERATOR)
         self._request: Request
@@ -137,10 +138,20 @@ class Service:
     async def check(self, url: str, job: str | None = None, *, owner: bool = False) -> None:
         """Refuses an address that the caller may not read. An upload then stays for as long as the job does."""
         sources = self.queue.sources_for(self.key, job) if job else self.queue.sources.for_key(self.key)
-        if scheme(url) in ("file", "upload"):  # These are looked for; the others only read.
-            await in_store_thread(sources.check, url, owner=owner)
-        else:
-            sources.check(url)
+        match scheme(url):  # Two kinds are looked for; the others only read.
+            case "file":
+                await self.in_own_thread(url, sources.check, url, owner=owner)
+            case "upload":
+                await in_store_thread(sources.check, url)
+            case _:
+                sources.check(url)
+
+    async def in_own_thread(
+        self, url: str, call: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """For a call that waits on the caller's bucket or folder at `url`."""
+        async with self.allowances.turn(self.key.name, "folder" if scheme(url) == "file" else "bucket"):
+            return await asyncio.wrap_future(self.allowances.threads.submit(call, *args, **kwargs))
 
     async def record(self, id: str, wait: float = 0) -> Record:
         """The job's record: as soon as it has ended, or else after `wait` seconds."""

@@ -1,8 +1,9 @@
-"""The threads in which requests wait for Redis and for the store."""
+"""The threads in which requests wait for Redis, for the store, and for callers' own buckets and folders."""
 
 import asyncio
 import copy
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -12,13 +13,17 @@ from redis import RedisError
 from framequeue.jobs.errors import PassingError
 
 STALL_SECONDS = 2
+CALLS_A_KEY = 8
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 class Line(ThreadPoolExecutor):
-    """When a call times out, those in line behind it fail too. Each would otherwise wait for all the others' turns."""
+    """When a call times out, those in line behind it fail too. Each would otherwise wait for all the others' turns.
+
+    So it is only for what every key depends on: Redis, and the service's own store.
+    """
 
     _stall: tuple[float, Exception] | None = None
 
@@ -35,7 +40,9 @@ class Line(ThreadPoolExecutor):
                 return call(*args, **kwargs)
             except (PassingError, RedisError) as error:
                 if time.monotonic() - began > STALL_SECONDS:
-                    self._stall = time.monotonic(), copy.copy(error)
+                    # The store's own message names a file, which may be another key's.
+                    shared = PassingError("storage_unavailable", "the store does not answer")
+                    self._stall = time.monotonic(), copy.copy(error) if isinstance(error, RedisError) else shared
                 raise
 
         return super().submit(take_turn)
@@ -49,3 +56,16 @@ async def in_store_thread(
 ) -> Result:
     """Apart from the loop's own threads, so that a stalled store holds up no request that needs only Redis."""
     return await asyncio.wrap_future(_store.submit(call, *args, **kwargs))
+
+
+class Allowances:
+    """Bounds each key's calls to places of its own choosing, so that one which stalls holds up no other key."""
+
+    def __init__(self) -> None:
+        self.threads = ThreadPoolExecutor(64 * CALLS_A_KEY, "places")  # It starts only those that are needed.
+        self._turns: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(CALLS_A_KEY)
+        )
+
+    def turn(self, key: str, kind: str) -> asyncio.Semaphore:
+        return self._turns[key, kind]
