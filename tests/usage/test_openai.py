@@ -51,6 +51,21 @@ def test_embeddings_are_the_jobs_own_in_either_encoding(sdk, client):
     assert len(jobs_of(client)) == 1
 
 
+def test_with_no_modality_a_picture_is_never_embedded_as_text(sdk):
+    def strongest(inputs, **extra):
+        reply = sdk.embeddings.create(model="palette", input=inputs, extra_body=extra)
+        return [x.embedding.index(max(x.embedding)) for x in reply.data]
+
+    typed = data(picture(BLUE)).replace("data:", " DATA:image/png")
+    mixed = [data(picture(GREEN)), "data: red, mostly", typed, data(video([GREEN])), "https://example.com/blue"]
+    assert strongest(mixed) == [1, 0, 2, 1, 2]
+    assert strongest(["s3://photos/green.jpg", "data:image/blue,"], modality="text") == [1, 2]
+    for address in ("https://example.com/a.JPG?w=1", "s3://photos/a b.mp4", "upload://0123"):
+        with pytest.raises(openai.BadRequestError, match="input 1 is the address") as refused:
+            strongest(["red", address])
+        assert refused.value.param == "modality"
+
+
 def test_a_question_about_a_picture_or_a_video(sdk):
     reply = chat(sdk, asking("what is it?"), n=1, frequency_penalty=0, stop=None, user="me")
     (choice,) = reply.choices

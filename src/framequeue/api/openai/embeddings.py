@@ -1,6 +1,7 @@
 """/embeddings as `embed` jobs."""
 
 import base64
+import re
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,24 @@ import numpy as np
 from framequeue.api.compat.answering import Asking
 from framequeue.api.openai.requests import EmbeddingRequest
 from framequeue.jobs.errors import JobError
+from framequeue.jobs.names import address_kind
 from framequeue.jobs.request import MAX_INPUTS, Input
+
+DATA_ADDRESS = re.compile(r"(?i)\s*data:(?:(?:image|video)/|(?:[\w.+-]+/[\w.+-]+)?(?:;[^,]{0,200})?;base64,)")
+OTHER_ADDRESS = re.compile(r"(?i)(?P<ours>upload://\S+|/v1/jobs/\w+/files/\S+)|https?://\S+|(?:s3|file)://.+")
+
+
+def _input(number: int, given: str, modality: str | None) -> Input:
+    """With no modality, a picture is never taken for a text, and nothing is fetched on a guess."""
+    if modality:
+        return Input(text=given) if modality == "text" else Input(url=given)
+    if DATA_ADDRESS.match(given):
+        return Input(url=given)
+    address = OTHER_ADDRESS.fullmatch(given.strip())
+    if address and (address["ours"] or address_kind(address[0]) in ("image", "video")):
+        advice = 'give "image" or "video" to embed what is there, or "text" to embed its letters'
+        raise JobError("invalid_request", f"modality: input {number} is the address of a picture or a video; {advice}")
+    return Input(text=given)
 
 
 def _encoded(vector: list[float], format: str) -> list[float] | str:
@@ -16,7 +34,7 @@ def _encoded(vector: list[float], format: str) -> list[float] | str:
 
 
 async def embed(asking: Asking, asked: EmbeddingRequest) -> dict[str, Any]:
-    inputs = [Input(text=x) if asked.modality == "text" else Input(url=x) for x in asked.input]
+    inputs = [_input(number, given, asked.modality) for number, given in enumerate(asked.input)]
     vectors: list[list[float]] = []
     warnings: list[str] = []
     for first in range(0, len(inputs), MAX_INPUTS):

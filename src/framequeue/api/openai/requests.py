@@ -26,7 +26,9 @@ class EmbeddingRequest(Strict):
 
     model: str
     input: list[str] = Field(min_length=1, max_length=MAX_EMBEDDING_INPUTS, description="A string, or a list.")
-    modality: Literal["text", "image", "video"] = Field("text", description="Unless it is text, `input` has addresses.")
+    modality: Literal["text", "image", "video"] | None = Field(
+        None, description="Unless it is text, `input` has addresses. Without it, texts and data addresses."
+    )
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, description="Only the model's own.")
     user: str = ""

@@ -54,7 +54,7 @@ async def get_openai_model(model: str, service: Served) -> dict[str, Any]:
 
 @router.post("/embeddings", response_class=Response)
 async def create_embeddings(request: Request, service: Served) -> Response:
-    """OpenAI's request. With `"modality": "image"` or `"video"`, `input` holds addresses."""
+    """OpenAI's request. `input` holds texts and data addresses or, with the `modality` image or video, addresses."""
     reply = await embeddings.embed(*await _read(request, service, EmbeddingRequest))
     return Response(orjson.dumps(reply), media_type="application/json")
 
