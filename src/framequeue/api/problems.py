@@ -16,6 +16,7 @@ from starlette.types import Scope
 
 from framequeue.api.openai import envelope as openai
 from framequeue.jobs.errors import JobError, PassingError
+from framequeue.jobs.wording import without_secrets_in
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def speaks_msgpack(scope: Scope) -> bool:
 
 
 def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
-    detail = detail.encode(errors="replace").decode()
+    detail = without_secrets_in(detail.encode(errors="replace").decode())
     if scope["path"].startswith(openai.PREFIX):
         return openai.error_response(status, code, detail, headers)
     if speaks_msgpack(scope):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Sender:
         self._stopping = stopping
         self._pulse = Pulse(settings, "webhooks")
         self._windows: dict[bytes, Window] = {}
+        self._open_by_key: Counter[str] = Counter()
         self._sending: set[asyncio.Task[None]] = set()
         self._tried: list[Tried] = []
         self._woken = asyncio.Event()
@@ -68,7 +70,7 @@ class Sender:
         self._poster = Poster(self._settings)
         while not self._stopping.is_set():
             self._woken.clear()
-            await self._exchange(AT_ONCE - len(self._sending))
+            await self._exchange(max(1, AT_ONCE - len(self._sending)))  # One more, for a key that has none open.
             with suppress(TimeoutError):  # Nothing announces that a back-off is over.
                 await asyncio.wait_for(self._woken.wait(), POLL_SECONDS if self._windows else self._queue.rest_seconds)
         if self._sending:
@@ -84,7 +86,7 @@ class Sender:
         rooms = {name: max(0, window.size - window.open) for name, window in self._windows.items()}
         tried, self._tried = self._tried, []
         lease = self._settings.webhook_timeout + self._settings.lease_seconds
-        arguments = (tried, room, rooms, FIRST_WINDOW, lease, self._settings.webhook_retry_seconds)
+        arguments = (tried, room, +self._open_by_key, rooms, FIRST_WINDOW, lease, self._settings.webhook_retry_seconds)
         try:
             taken = await asyncio.wrap_future(self._redis_thread.submit(self._queue.webhooks.exchange, *arguments))
         except RedisError:
@@ -94,6 +96,7 @@ class Sender:
         self._pulse.beat()
         for due in taken:
             self._windows.setdefault(due.receiver, Window()).open += 1
+            self._open_by_key[key_of(due.record)] += 1
             self._sending.add(sending := asyncio.create_task(self._send(due)))
             sending.add_done_callback(self._sending.discard)
 
@@ -108,6 +111,7 @@ class Sender:
             tried = Tried(due, "hopeless" if is_final else "rejected", entry, self._poster.delay(due))
         window = self._windows[due.receiver]
         window.note(tried)
+        self._open_by_key[key_of(due.record)] -= 1
         if window.unanswered >= UNANSWERED_BEFORE_REST:
             # It is down. One probe now and then finds its return, and the others keep their short back-offs.
             tried = tried._replace(rest=self._settings.retry_seconds * min(window.unanswered / 8, 4))

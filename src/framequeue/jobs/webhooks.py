@@ -30,7 +30,7 @@ class Delivery(BaseModel):
     id: str = Field(description="The `webhook-id` of every try.")
     type: str
     subject: str = Field(description="The id of its job or batch.")
-    url: str
+    url: str = Field(description="Without its password and signature.")
     status: DeliveryStatus
     created_at: datetime
     next_try_at: datetime | None

@@ -61,7 +61,8 @@ class Archive:
             name, pack = new_id(), Pack(key, {id: x for id, _, x in jobs}, {id: since for id, since, _ in jobs})
             self._blobs.put(_file(name), pack.encode())
             since = max(pack.retained_since.values())
-            if not self._records.run("archive", name, key, since, pack.spans(name), orjson.dumps(list(pack.jobs))):
+            ids = orjson.dumps(list(pack.jobs))
+            if not self._records.run("archive", new_id(), name, key, since, pack.spans(name), ids):
                 self._blobs.delete(_file(name))
         return bool(oldest)
 

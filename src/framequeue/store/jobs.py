@@ -65,7 +65,7 @@ class Jobs:
             if found := self.archive.find(key, id):
                 self.archive.restore(found[0])
             elif self._records.get(id) is None:
-                return False
+                return True  # Retention has been quicker, perhaps after a first call whose reply was lost.
         if record := as_record(fields):
             with suppress(JobError):  # It is gone for its owner, and retention does the rest.
                 self.drop({id: record})

@@ -91,9 +91,9 @@ function operations.over_budget()
 end
 
 -- The pack is in the store. Gives whether it counts, which it does not if one of its jobs has gone meanwhile.
-function operations.archive()
+-- Only once, since by a second time the pack may have been restored, and its file removed.
+operations.archive = only_once(function()
   local pack, key, since, spans, ids = take(), take(), take(), cjson.decode(take()), cjson.decode(take())
-  if call('ZSCORE', 'fq:packs', pack) then return 1 end
   for _, id in ipairs(ids) do
     local status, deleted = fields(id, 'status', 'deleted')
     if deleted or not status then return 0 end
@@ -140,12 +140,12 @@ function operations.use_file()
   if call('SISMEMBER', uses, 'gone') == 1 then return 0 end
   call('SADD', uses, user)
   return 1
-end
+end)
 
 -- Gives whether the file may be removed, which it may not if it has gained a user since they were counted.
 function operations.condemn_file()
   local uses, counted = 'fq:uses:' .. take(), tonumber(take())
-  if call('SCARD', uses) ~= counted then return 0 end
+  if call('SISMEMBER', uses, 'gone') == 0 and call('SCARD', uses) ~= counted then return 0 end
   call('DEL', uses)
   call('SADD', uses, 'gone')
   call('EXPIRE', uses, 600)

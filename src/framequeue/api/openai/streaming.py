@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from framequeue.api.openai.envelope import envelope
 from framequeue.api.problems import redis_away
 from framequeue.jobs.errors import JobError
+from framequeue.jobs.wording import without_secrets_in
 
 HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -53,5 +54,5 @@ class ChunkStream(Response):
                     await send(_event(orjson.dumps(self._head | chunk)))
             except (JobError, RedisError) as fault:
                 error = fault if isinstance(fault, JobError) else redis_away(fault)
-                await send(_event(orjson.dumps(envelope(500, error.code, error.message))))
+                await send(_event(orjson.dumps(envelope(500, error.code, without_secrets_in(error.message)))))
         await send(_event(b"[DONE]", last=True))
