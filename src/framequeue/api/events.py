@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import orjson
 from fastapi.sse import ServerSentEvent
@@ -11,11 +11,12 @@ from redis import RedisError
 
 from framequeue.api.service import Service, unfinished
 from framequeue.jobs.errors import JobError
-from framequeue.store.drafts import drafts
+from framequeue.jobs.wording import without_secrets_in
 from framequeue.store.records import Record
 
 # Only a job's end is announced. Its start shows at the next look, or with its first text.
 SECONDS_BETWEEN_LOOKS = 0.5
+LOOKS_A_SECOND = 200  # By all of a key's streams, so that thousands of them leave time for other requests.
 
 
 class Follower:
@@ -27,32 +28,32 @@ class Follower:
         self._sent = ""
 
     async def events(self) -> AsyncGenerator[ServerSentEvent]:
-        with self._service.waiters.watch(self._id) as woken:
-            listening = asyncio.create_task(self._listen(woken))
+        service, key = self._service, self._service.key.name
+
+        def hear(token: bytes, text: str) -> None:
+            self._draft = token, text
+            woken.set()
+
+        with service.waiters.watch(self._id) as woken, service.drafts.following(self._id, hear):
+            service.streams[key] += 1
             try:
-                while not self._service.waiters.closing:
+                while not service.waiters.closing:
                     woken.clear()
-                    record = await self._service.record(self._id)
+                    record = await service.record(self._id)
                     for event in await self._news(record):
                         yield event
                     if not unfinished(record):
                         return
+                    pause = max(SECONDS_BETWEEN_LOOKS, service.streams[key] / LOOKS_A_SECOND)
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(woken.wait(), SECONDS_BETWEEN_LOOKS)
+                        await asyncio.wait_for(woken.wait(), pause)
             except JobError as error:
-                yield ServerSentEvent(event="failure", data={"code": error.code, "message": error.message})
+                failure = {"code": error.code, "message": without_secrets_in(error.message)}
+                yield ServerSentEvent(event="failure", data=failure)
             except RedisError:
                 yield ServerSentEvent(event="failure", data={"code": "redis_unavailable", "message": "connect again"})
             finally:
-                listening.cancel()
-
-    async def _listen(self, woken: asyncio.Event) -> None:
-        while True:
-            with suppress(RedisError):
-                async with aclosing(drafts(self._service.settings, self._id)) as arriving:
-                    async for self._draft in arriving:
-                        woken.set()
-            await asyncio.sleep(SECONDS_BETWEEN_LOOKS)
+                service.streams[key] -= 1
 
     async def _news(self, record: Record) -> list[ServerSentEvent]:
         status = []

@@ -34,7 +34,7 @@ async def _spec(service: Service, id: str) -> Spec:
 
 async def _thumbnail(service: Service, order: Order) -> Response:
     # An order holds connections to Redis while it waits, and a flood of them would push out other keys'.
-    async with service.allowances.turn(service.key.name, "thumbnail"):
+    async with service.turn("thumbnail"):
         return Response(await order_preview(service.settings, order), media_type=JPEG)
 
 

@@ -7,6 +7,7 @@ import uvicorn
 
 from framequeue.api.app import create_app
 from framequeue.api.callers import is_loopback
+from framequeue.api.connections import Connection, connection_limit
 from framequeue.api.service import Service
 from framequeue.jobs.errors import SetupError
 
@@ -34,6 +35,8 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 create_app(service),
+                http=Connection,
+                ws="none",  # No route takes one, and an upgraded connection would not be counted.
                 log_config=None,
                 access_log=False,  # It would hold the signatures of upload addresses.
                 server_header=False,
@@ -47,6 +50,7 @@ class Server(uvicorn.Server):
         for listener in sockets or ():
             if not is_loopback(host := listener.getsockname()[0]):
                 self._service.callers.require_keys(host)
+        connection_limit()
         super().run(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -3,14 +3,16 @@
 import asyncio
 import copy
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import orjson
 from fastapi import Depends, Request
 from redis import RedisError
+from starlette.requests import ClientDisconnect
 
 from framequeue.api.callers import Callers
 from framequeue.api.guard import Activity
@@ -25,6 +27,7 @@ from framequeue.jobs.keys import OPERATOR, Key
 from framequeue.jobs.request import Input, JobRequest
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
+from framequeue.store.drafts import DraftReceiver
 from framequeue.store.fleet import Overview
 from framequeue.store.networks import check_webhook
 from framequeue.store.records import NewJob, Record, fault_of, for_key
@@ -36,6 +39,7 @@ from framequeue.tasks.routing import Router
 from framequeue.tasks.submission import new_job
 
 WORKERS_FRESH_SECONDS = 0.25
+HANG_UP_SECONDS = 5  # A wait looks this often whether its client is still there.
 S3_TIMEOUT = 4  # A caller is waiting, and can be told to try again.
 
 
@@ -65,9 +69,11 @@ class Service:
         self.queue = Queue(settings.model_copy(update={"s3_timeout": settings.s3_timeout or S3_TIMEOUT}))
         self._submissions = Submissions(self.queue)
         self.waiters = Waiters(self.queue.records)
+        self.drafts = DraftReceiver(settings)
+        self.streams: Counter[str] = Counter()  # Of events, by key.
         self.activity = Activity()
         self.callers = Callers(settings, self.queue.keys, owner_token)
-        self.allowances = Allowances()
+        self._allowances = Allowances()
         self._workers = _Workers()
         self.key = Key(name=OPERATOR)
         self._request: Request
@@ -150,8 +156,18 @@ class Service:
         self, url: str, call: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """For a call that waits on the caller's bucket or folder at `url`."""
-        async with self.allowances.turn(self.key.name, "folder" if scheme(url) == "file" else "bucket"):
-            return await asyncio.wrap_future(self.allowances.threads.submit(call, *args, **kwargs))
+        async with self.turn("folder" if scheme(url) == "file" else "bucket"):
+            return await asyncio.wrap_future(self._allowances.threads.submit(call, *args, **kwargs))
+
+    @asynccontextmanager
+    async def turn(self, kind: str) -> AsyncIterator[None]:
+        """Among the key's calls of one kind. A client that has gone while it waited loses it."""
+        turns = self._allowances.turns[self.key.name, kind]
+        has_waited = turns.locked()
+        async with turns:
+            if has_waited and await self._request.is_disconnected():
+                raise ClientDisconnect
+            yield
 
     async def record(self, id: str, wait: float = 0) -> Record:
         """The job's record: as soon as it has ended, or else after `wait` seconds."""
@@ -165,10 +181,16 @@ class Service:
                 left = deadline - time.monotonic()
                 if not unfinished(record) or left <= 0 or self.waiters.closing:
                     return record
-                try:
-                    await asyncio.wait_for(woken.wait(), left)
-                except TimeoutError:
+                if not await self._is_woken(woken, left):
                     deadline = 0  # The loop's coarser clock may ring a moment early.
+
+    async def _is_woken(self, woken: asyncio.Event, seconds: float) -> bool:
+        """False once the time is over, or the client has gone."""
+        while True:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(woken.wait(), min(seconds, HANG_UP_SECONDS))
+            if (seconds := seconds - HANG_UP_SECONDS) <= 0 or await self._request.is_disconnected():
+                return False
 
     async def answer(self, id: str, give_up: Callable[[], Awaitable[None]]) -> Any:
         """Waits for the result of a job that only its request knows, and deletes the job. `give_up` may raise."""

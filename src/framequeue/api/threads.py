@@ -63,9 +63,7 @@ class Allowances:
 
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(64 * CALLS_A_KEY, "places")  # It starts only those that are needed.
-        self._turns: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
+        # By key, and kind of call.
+        self.turns: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(CALLS_A_KEY)
         )
-
-    def turn(self, key: str, kind: str) -> asyncio.Semaphore:
-        return self._turns[key, kind]

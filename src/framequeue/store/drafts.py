@@ -4,17 +4,19 @@ It goes through the channel fq:draft:ID and is never stored. Each message has th
 far, so one that is missed costs nothing.
 """
 
+import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
 import redis.asyncio
 
 from framequeue.settings import Settings
-from framequeue.store.records import SOCKET_TIMEOUT, Claim
+from framequeue.store.records import RECONNECT_SECONDS, SOCKET_TIMEOUT, Claim
 
 SECONDS_BETWEEN_SENDS = 0.03
 TIMEOUTS: dict[str, Any] = {"socket_timeout": SOCKET_TIMEOUT, "socket_connect_timeout": SOCKET_TIMEOUT}
@@ -48,11 +50,48 @@ class DraftSender:
             time.sleep(SECONDS_BETWEEN_SENDS)
 
 
-async def drafts(settings: Settings, id: str) -> AsyncGenerator[tuple[bytes, str]]:
-    """A job's drafts, each with the token of the attempt that wrote it. Raises if Redis goes away."""
-    async with redis.asyncio.Redis.from_url(settings.redis_url, **TIMEOUTS) as client, client.pubsub() as channel:
-        await channel.subscribe(_channel(id))
-        while True:
-            if message := await channel.get_message(ignore_subscribe_messages=True, timeout=1):
+class DraftReceiver:
+    """One connection to Redis serves all of an event loop's followers, for as long as there are any."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._url = settings.redis_url
+        self._followers: defaultdict[str, set[Callable[[bytes, str], None]]] = defaultdict(set)
+        self._changed = False
+        self._listener: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def following(self, id: str, hear: Callable[[bytes, str], None]) -> Iterator[None]:
+        """`hear` gets each of the job's drafts, after the token of the attempt that wrote it."""
+        (followers := self._followers[_channel(id)]).add(hear)
+        self._changed = True
+        if not self._listener or self._listener.done():
+            self._listener = asyncio.create_task(self._listen())
+        try:
+            yield
+        finally:
+            followers.remove(hear)
+            if not followers:
+                del self._followers[_channel(id)]
+                self._changed = True
+
+    async def _listen(self) -> None:
+        while self._followers:
+            try:
+                async with redis.asyncio.Redis.from_url(self._url, **TIMEOUTS) as client, client.pubsub() as channels:
+                    await self._pass_on(channels)
+            except redis.RedisError:
+                await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _pass_on(self, channels: Any) -> None:
+        subscribed: set[str] = set()
+        while self._followers:
+            if self._changed or not subscribed:
+                self._changed, before, subscribed = False, subscribed, set(self._followers)
+                if added := subscribed - before:
+                    await channels.subscribe(*added)
+                if removed := before - subscribed:
+                    await channels.unsubscribe(*removed)
+            if message := await channels.get_message(ignore_subscribe_messages=True, timeout=SECONDS_BETWEEN_SENDS):
                 token, _, text = message["data"].partition(b" ")
-                yield token, text.decode()
+                for hear in self._followers.get(message["channel"].decode(), ()):
+                    hear(token, text.decode())
