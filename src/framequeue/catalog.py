@@ -31,6 +31,19 @@ class Entry(BaseModel):
     options: dict[str, Any] = {}
     home: Path  # The folder of the file that names it, where its module may lie.
 
+    @property
+    def is_plug_in(self) -> bool:
+        return not self.class_path.startswith("framequeue.")
+
+    @property
+    def has_local_weights(self) -> bool:
+        return Path(self.source or "").is_absolute()
+
+    @property
+    def is_vouched_for(self) -> bool:
+        """Whether the user has given it a `revision`. A built-in entry's says nothing of a class put in its place."""
+        return self.revision not in (None, _read(BUILT_IN).get(self.name, {}).get("revision"))
+
     def import_class(self) -> Any:
         if self.home != BUILT_IN.parent and str(self.home) not in sys.path:
             sys.path.append(str(self.home))

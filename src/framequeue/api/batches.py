@@ -31,6 +31,7 @@ def _view(record: BatchRecord) -> Batch:
         batch.waiting = "no dispatcher has it yet; `framequeue serve` or `framequeue dispatcher` runs one"
     if batch.status == "paused" and batch.finish_by:
         batch.at_risk = True
+    batch.saving = batch.status != "running" and record.active and record.claimed
     return batch
 
 
@@ -49,7 +50,8 @@ async def create_batch(
     if request.webhook:
         check_webhook(request.webhook, service.settings.allow_networks)
     arguments = (service.queue, service.router, service.key, request, idempotency_key)
-    id = await asyncio.to_thread(submit_batch, *arguments, owner=service.is_owner)
+    cache = service.settings.cache
+    id = await service.in_own_thread(request.out, submit_batch, *arguments, owner=service.is_owner, cache=cache)
     response.headers["Location"] = f"/v1/batches/{id}"
     return _view(await _record(service, id))
 
@@ -67,14 +69,15 @@ async def get_batch(id: str, service: Served) -> Batch:
 
 
 @router.post("/{id}/{action}")
-async def steer_batch(id: str, action: Action, service: Served) -> Batch:
+async def steer_batch(id: str, action: Action, service: Served, idempotency_key: IdempotencyKey = None) -> Batch:
     """`retry` runs an ended batch again, for what has no rows. `pause` and `cancel` wait for the output to be saved."""
     before = (await _record(service, id)).batch
-    if action == "retry" and before.status != "running" and not before.finished_at:
+    is_new = not await asyncio.to_thread(service.queue.batches.has_steered, id, action, idempotency_key)
+    if is_new and action == "retry" and before.status != "running" and not before.finished_at:
         raise JobError("wrong_state", f"{id} has not ended; resuming it also tries its failures again")
-    if action == "resume" and before.status not in ("running", "paused"):
+    if is_new and action == "resume" and before.status not in ("running", "paused"):
         raise JobError("wrong_state", f"{id} has ended as {before.status}; retry it instead")
-    await asyncio.to_thread(service.queue.batches.steer, id, action)
+    await asyncio.to_thread(service.queue.batches.steer, id, action, idempotency_key)
     deadline = time.monotonic() + SETTLING_SECONDS
     while True:
         record = await _record(service, id)

@@ -1,6 +1,5 @@
 """/v1/search"""
 
-import asyncio
 import time
 
 from fastapi import APIRouter
@@ -13,7 +12,7 @@ from framequeue.jobs.request import Input, JobRequest
 from framequeue.models import Params
 from framequeue.store.outputs.manifest import MANIFEST, Recipe, read_manifest
 from framequeue.store.places import open_place
-from framequeue.tasks.batches import find_recipe
+from framequeue.tasks.batches import find_recipe, take_fingerprint
 
 QUERY_SECONDS = 600
 # These choose the frames of the batch's videos, and say nothing about the query.
@@ -32,17 +31,20 @@ async def search(request: SearchRequest, service: Served) -> Matches:
     from framequeue.store.outputs.search import nearest  # Arrow would add a third to an idle API's memory.
 
     sources = service.queue.sources.for_key(service.key)
-    place = await asyncio.to_thread(open_place, sources, request.out, owner=service.is_owner)
-    if (manifest := (await asyncio.to_thread(read_manifest, place))[0]) is None:
+    place = await service.in_own_thread(request.out, open_place, sources, request.out, owner=service.is_owner)
+    if (manifest := (await service.in_own_thread(request.out, read_manifest, place))[0]) is None:
         raise JobError("input_not_found", f"{place.url} is not a batch's output: it has no {MANIFEST}")
     made = manifest.settings
     if made.task != "embed":
         raise JobError("invalid_input", f"{place.url} holds results of {made.task}; search needs those of embed")
     ours, _ = find_recipe(service.router, BatchRequest(source="", out="", task=made.task, model=made.model))
-    if differences := made.differences(made.model_copy(update=ours.model_dump(include={"weights", "revision"})), {}):
-        raise JobError("output_differs", f"{place.url} was made with {'; '.join(differences)} as the catalog has now")
+    entry, cache = service.router.entry(made.model), service.settings.cache
+    ours.fingerprint = await service.in_own_thread(request.out, take_fingerprint, entry, cache)
+    ours = made.model_copy(update=ours.model_dump(include={"weights", "revision", "fingerprint"}))
+    if refusal := made.refusal(place.url, ours, {}, " as the catalog has now"):
+        raise refusal
     vector = await _embed(service, made, request.query)
-    return Matches(matches=await asyncio.to_thread(nearest, place, manifest, vector, request.limit))
+    return Matches(matches=await service.in_own_thread(request.out, nearest, place, manifest, vector, request.limit))
 
 
 async def _embed(service: Service, recipe: Recipe, query: Input) -> list[float]:

@@ -100,14 +100,18 @@ def print_batch(batch: Batch, *, as_json: bool) -> None:
         print(batch.model_dump_json(), flush=True)
         return
     first, *rest = _estimate(batch) if batch.dry_run and batch.status == "succeeded" else _account(batch)
+    kept = "kept" if batch.prune else "kept until --prune"
+    dropped = "would be dropped" if batch.dry_run else "were dropped"
     details = [
         batch.error and batch.error.message,
         batch.waiting,
         _deadline(batch),
         batch.failures and f"failed: {_by_name(batch.failures)}; errors.jsonl has each",
+        batch.outdated and f"{batch.outdated:,} of those keep the rows of an earlier version",
         batch.passed_over and f"passed over: {_by_name(batch.passed_over)}",
-        batch.gone and f"{batch.gone:,} have gone from the source; their rows are kept until --prune",
-        batch.pruned and f"{batch.pruned:,} had gone from the source, and their rows were dropped",
+        batch.moved and f"{batch.moved:,} have moved, and keep their rows",
+        batch.gone and f"{batch.gone:,} have gone from the source; their rows are {kept}",
+        batch.pruned and f"{batch.pruned:,} had gone from the source, and their rows {dropped}",
         batch.unchecked and f"{batch.unchecked:,} could not be checked for changes; their rows are kept",
         batch.status == "paused" and f"`framequeue resume {batch.id}` goes on",
     ]

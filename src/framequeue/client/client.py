@@ -61,6 +61,7 @@ class BatchOptions(TaskOptions, total=False):
     finish_by: datetime | None
     overwrite: bool
     prune: bool
+    force: bool
     dry_run: bool
 
 
@@ -251,6 +252,7 @@ class Client:
     def start_batch(self, source: PathName, *, task: str, out: PathName, **options: Unpack[BatchOptions]) -> Batch:
         """Runs a task over a folder, an S3 prefix or a list of addresses. The batch goes on without this client."""
         fields = {"source": inputs.address(source), "task": task, "out": inputs.address(out), **options}
+        fields["force"] = options.get("force") or None  # A 0.4.0 service refuses the field.
         if moment := options.get("finish_by"):
             fields["finish_by"] = moment.astimezone()  # One with no zone is on this machine's clock.
         try:
@@ -277,11 +279,10 @@ class Client:
 
     def wait_batch(self, batch: str | Batch, *, watch: Callable[[Batch], object] = lambda batch: None) -> Batch:
         """The batch once it has ended or paused, with its output saved. `watch` gets it until then."""
-        while not (seen := self.batch(batch)).finished_at and seen.status != "paused":
+        while not (seen := self.batch(batch)).finished_at and (seen.status != "paused" or seen.saving):
             watch(seen)
             time.sleep(BATCH_POLL_SECONDS)
-        # Pausing it again changes nothing, and returns once its output has been saved.
-        return self.steer(seen, "pause") if seen.status == "paused" else seen
+        return seen
 
     def steer(self, batch: str | Batch, action: Action) -> Batch:
         return Batch.model_validate_json(self.request("POST", f"{_path('batches', batch)}/{action}").content)

@@ -102,7 +102,7 @@ def upload(service: Connection, file: File, once: str | None = None) -> Input | 
         file.content.seek(0)
         digest = hashlib.file_digest(file.content, lambda: hashlib.sha256(once.encode()))  # type: ignore[call-overload]
         headers["Idempotency-Key"] = digest.hexdigest()
-    granted = service.request("POST", "/v1/uploads", headers=headers).json()
+    granted = service.request("POST", "/v1/uploads", headers=headers, params={"size": file.size}).json()
     target = granted["upload_url"]
     # Behind a proxy, the API does not know the scheme and the prefix by which we reach it.
     if own := re.search(r"/v1/uploads/[\w.-]+\?signature=.*", target):

@@ -13,6 +13,7 @@ from urllib.parse import urljoin
 
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.names import address_kind
+from framequeue.jobs.wording import without_secrets
 from framequeue.store.places import Found
 from framequeue.store.sources import file_path, scheme
 
@@ -59,7 +60,7 @@ def _found(cell: Cell, source: str) -> Found:
         return Found(place, "", passed_over="heading" if cell.heading else "no_address")
     try:
         if cell.fault or UNDECODED in text:
-            raise ValueError(cell.fault or f"{text} is not UTF-8; save the list as UTF-8")
+            raise ValueError(cell.fault or f"{without_secrets(text)} is not UTF-8; save the list as UTF-8")
         text.encode()  # JSON can spell half a character.
         return Found(_absolute(text, source), text)
     except ValueError as error:
@@ -70,7 +71,7 @@ def _absolute(text: str, source: str) -> str:
     if scheme(text) in ("s3", "http", "https") and SCHEME.match(text):
         return scheme(text) + text[len(scheme(text)) :]
     if SCHEME.match(text) and scheme(text) != "file":
-        raise ValueError(f"{text[:100]} is not a path, or an s3:, http:, https: or file: address")
+        raise ValueError(f"{without_secrets(text)[:100]} is not a path, or an s3:, http:, https: or file: address")
     if scheme(source) == "s3" and not SCHEME.match(text) and not text.startswith("/"):
         return "s3://" + posixpath.normpath(posixpath.join(posixpath.dirname(source[len("s3://") :]), text))
     if scheme(source) in ("http", "https") and not SCHEME.match(text):

@@ -7,6 +7,8 @@ from framequeue.dispatcher.pace import Pace
 from framequeue.jobs.batch import Tally
 from framequeue.settings import Settings
 from framequeue.store.batches import BatchRecord, Lease
+from framequeue.store.places import Place, open_place
+from framequeue.store.sources import Sources
 from framequeue.tasks.queue import Queue
 
 
@@ -24,3 +26,10 @@ class Context:
     @property
     def going(self) -> bool:
         return self.lease.status == "running" and not self.stopping.is_set()
+
+    def sources(self) -> Sources:
+        """What the batch's key may name now. Its grants may have changed since it made the batch."""
+        return self.queue.sources_for(self.queue.keys.live(self.record.plan.key), self.lease.id)
+
+    def open_output(self) -> Place:
+        return open_place(self.sources(), self.record.plan.request.out, owner=self.record.plan.owner, write=True)

@@ -9,17 +9,18 @@ from contextlib import suppress
 from redis import RedisError
 
 from framequeue.dispatcher.context import Context
+from framequeue.dispatcher.inventory import Refusal
 from framequeue.dispatcher.pace import Pace
 from framequeue.dispatcher.run import rehearse, run
-from framequeue.dispatcher.window import forget
+from framequeue.dispatcher.window import forget_all
 from framequeue.jobs.batch import BatchStatus, Progress, Tally
 from framequeue.jobs.errors import JobError, PassingError
+from framequeue.jobs.wording import without_secrets_in
 from framequeue.jobs.workers import why_waiting
 from framequeue.models import Params
 from framequeue.settings import Settings
 from framequeue.store.batches import Lease, LeaseLost
 from framequeue.store.outputs.manifest import read_manifest
-from framequeue.store.places import open_place
 from framequeue.tasks.batches import find_recipe
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
@@ -84,13 +85,13 @@ class Keeper:
             tries = 1 if time.monotonic() - began > FORGIVEN_AFTER_SECONDS else tries + 1
             if isinstance(fault, PassingError) and tries < MAX_TRIES:
                 self._sit_out(fault, self._settings.retry_seconds * 2 ** (tries - 1))
-            elif fault.code in FATAL or context.record.batch.dry_run:
+            elif fault.code in FATAL or isinstance(fault, Refusal) or context.record.batch.dry_run:
                 return "failed", fault
             else:
                 self._lease.pause(fault)
 
     def _sit_out(self, fault: JobError, seconds: float) -> None:
-        self._context.setback = fault.message
+        self._context.setback = without_secrets_in(fault.message)
         until = time.monotonic() + seconds
         while self._context.going and (left := until - time.monotonic()) > 0:
             self._stopping.wait(min(left, self._queue.tick_seconds))
@@ -106,8 +107,7 @@ class Keeper:
 
     def _settle(self, ending: BatchStatus, fault: JobError | None) -> None:
         if ending not in ("running", "paused"):
-            while ids := self._lease.leftovers(500):
-                forget(self._context, ids)
+            forget_all(self._context)
         if ending != "running":
             self._mend_manifest(ending)
         self._context.setback = None
@@ -117,9 +117,8 @@ class Keeper:
 
     def _mend_manifest(self, ending: BatchStatus) -> None:
         """For a batch that stopped with no run to close its output."""
-        plan = self._context.record.plan
         with suppress(JobError):
-            place = open_place(self._queue.sources, plan.request.out, owner=plan.owner)
+            place = self._context.open_output()
             manifest, version = read_manifest(place)
             if manifest and manifest.batch == self._lease.id and manifest.status != ending:
                 manifest.status = ending

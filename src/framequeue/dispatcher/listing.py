@@ -15,8 +15,9 @@ from framequeue.dispatcher.context import Context
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.keys import OPERATOR
 from framequeue.jobs.names import address_kind, why_passed_over
+from framequeue.jobs.wording import without_secrets
 from framequeue.store.batches import Plan
-from framequeue.store.outputs.manifest import ERRORS, MANIFEST, REPORT, RESULTS
+from framequeue.store.outputs.manifest import OWN_FILE
 from framequeue.store.places import Found, open_place
 from framequeue.store.sources import Sources, as_owner, scheme
 from framequeue.tasks.batches import without_name
@@ -39,9 +40,6 @@ class Finder:
         self._owner = plan.owner
         self._request = request = plan.request
         self._included, self._excluded = _matcher(request.include or ["*"]), _matcher(request.exclude)
-        # An output that is the source, or above it, owns only its own names.
-        own = (RESULTS, MANIFEST, ERRORS, REPORT) if request.source.startswith(request.out) else ("",)
-        self._output = tuple(request.out + name for name in own)
 
     def find(self) -> Iterator[Found]:
         source = self._request.source
@@ -57,7 +55,7 @@ class Finder:
                 raise found.error
             is_folder = found.hides_inputs
             name = found.name.removesuffix("/") if is_folder else found.name
-            reason = "output" if found.uri.startswith(self._output) else why_passed_over(name)
+            reason = "output" if self._is_output(found.uri) else why_passed_over(name)
             reason = "own_store" if self._sources.grants.is_own(found.uri) else reason
             reason = reason or self._unwanted(name, is_folder=is_folder)
             if not (reason or found.error or self._sources.grants.key.name == OPERATOR):
@@ -66,6 +64,10 @@ class Finder:
                 except JobError as error:
                     found = found._replace(error=error)
             yield found._replace(passed_over=reason) if reason else found
+
+    def _is_output(self, uri: str) -> bool:
+        out = self._request.out
+        return uri.startswith(out) and bool(OWN_FILE.fullmatch(uri[len(out) :]))
 
     def _unwanted(self, name: str, *, is_folder: bool = False) -> str | None:
         path = f"/{name}/"
@@ -83,6 +85,10 @@ class Finder:
                 yield from pool.map(self._look_up, some)
 
     def _look_up(self, found: Found) -> Found:
+        found, uri = self._describe(found), without_secrets(found.uri)
+        return found if uri == found.uri else found._replace(uri=uri, secret_url=found.uri)
+
+    def _describe(self, found: Found) -> Found:
         if found.passed_over or found.error:
             return found
         url = as_owner(found.uri, self._owner)
@@ -106,10 +112,7 @@ class Listing:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        plan = context.record.plan
-        # The key's grants may have changed since it made the batch.
-        self._sources = context.queue.sources_for(context.queue.keys.live(plan.key), context.lease.id)
-        self._sources.grants.check(plan.request.out, write=True)
+        self._sources = context.sources()
         self._pages: queue.Queue[Page | Exception] = queue.Queue(PAGES_AHEAD)
         self._closed = threading.Event()
         threading.Thread(target=self._list, daemon=True).start()

@@ -1,52 +1,33 @@
-"""Writes a batch's output, in an order that leaves no double row wherever it is cut off."""
+"""Writes a batch's output, in an order that neither loses nor doubles a row wherever it is cut off."""
 
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from contextlib import suppress
 from io import BufferedReader
 from typing import Any
 
 import orjson
-import pyarrow as pa
 
 from framequeue.dispatcher.context import Context
-from framequeue.dispatcher.inventory import Inventory
+from framequeue.dispatcher.inventory import Inventory, Refusal
+from framequeue.dispatcher.results import Results
+from framequeue.dispatcher.reuse import Reuse
 from framequeue.dispatcher.window import Ended, forget
 from framequeue.jobs.batch import BatchStatus
+from framequeue.jobs.errors import JobError
+from framequeue.jobs.wording import without_secrets
 from framequeue.models import Params
-from framequeue.store.blobs import Changed
 from framequeue.store.outputs import parts
 from framequeue.store.outputs.hold import Hold
-from framequeue.store.outputs.manifest import ERRORS, REPORT, Manifest, Part, check_output, read_manifest
-from framequeue.store.outputs.parts import Row
-from framequeue.store.places import ABSENT, Place, open_place
+from framequeue.store.outputs.manifest import ERRORS, REPORT, Manifest, check_output, read_manifest
+from framequeue.store.outputs.parts import BATCH, DIGEST, EMBEDDING, Row
 
 PART_BYTES = 32 * 2**20  # Of results as JSON, which stay in Redis until their part is written.
+REUSED_ROW_BYTES = 4096  # A guess, which bounds how many are in memory at once.
 # The first rows show soon, and a night does not make thousands of small files.
 SOONEST_SECONDS, LATEST_SECONDS = 10, 600
-READERS = 4
 HOLD_PER_LEASE = 1.2
-
-
-def load_rows(place: Place, manifest: Manifest, inventory: Inventory, batch: str) -> dict[str, pa.Schema]:
-    """Believes the parts over the manifest, which may be a step behind. Gives each part's schema."""
-    manifest.add_part(0)
-    schemas = {}
-    with ThreadPoolExecutor(READERS) as pool:
-        for start in range(0, len(manifest.parts), READERS):
-            some = manifest.parts[start : start + READERS]
-            read = pool.map(lambda part: parts.read_part(place, part.name, ["uri", "version"]), some)
-            for part, contents in zip(some, read, strict=True):
-                if contents:
-                    part.rows, schemas[part.name] = len(contents.rows), contents.schema
-                    versions = {row["uri"]: row["version"] for row in contents.rows}
-                    inventory.note_rows(part.name, versions, ours=part.batch == batch)
-    if manifest.parts[-1].name not in schemas:
-        # The name is kept: a dispatcher that has been frozen may yet write it, and only one of us can.
-        manifest.next_part = manifest.parts[-1].name
-    manifest.parts = [part for part in manifest.parts if part.name in schemas]
-    return schemas
 
 
 class Output:
@@ -54,12 +35,14 @@ class Output:
         self._context = context
         self._inventory = inventory
         self._params = params
-        self._plan = plan = context.record.plan
-        self.place = open_place(context.queue.sources, plan.request.out, owner=plan.owner)
-        self._rows: list[Row] = []
+        self._plan = context.record.plan
+        self.place = context.open_output()
+        self._computed: dict[str, list[Row]] = {}
+        self._reuses: list[Reuse] = []
         self._items: list[str] = []
-        self._bytes = 0
+        self._rows = self._bytes = 0
         self._errors_saved: int | None = None
+        self._to_overwrite: Manifest | None = None  # It stands until there are rows to put in its place.
         self._opened_at = self._saved_at = time.monotonic()
         lasts = HOLD_PER_LEASE * context.settings.lease_seconds
         self._hold = Hold(self.place, context.lease.id, lasts, context.queue.batches.knows)
@@ -73,80 +56,129 @@ class Output:
         self._hold.release()
 
     def _open(self) -> None:
-        place, request, id = self.place, self._plan.request, self._context.lease.id
+        place, request, lease = self.place, self._plan.request, self._context.lease
         manifest, self._version = read_manifest(place)
-        overwrite = request.overwrite and not self._context.record.opened and not (manifest and manifest.batch == id)
+        record = self._context.queue.batches.get(lease.id) or self._context.record
+        anothers = manifest if manifest and manifest.batch != lease.id else None
+        # What a request asked to have deleted cannot include what a later batch has written.
+        self._superseded = record.superseded or bool(anothers and record.came_before(anothers))
+        if self._superseded:
+            lease.mark("superseded")
+        overwrite = bool(request.overwrite and anothers and not (record.opened or self._superseded))
         check_output(place, manifest, self._plan.recipe, request.params, overwrite=overwrite)
         place.tidy()
-        if manifest and overwrite:
-            for name in (*(part.name for part in manifest.parts), manifest.next_part, ERRORS, REPORT):
-                place.delete(name)
+        source = without_secrets(request.source)
         if overwrite or not manifest:
-            manifest = Manifest.new(self._plan.recipe, request.source, id)
-        self._schemas = load_rows(place, manifest, self._inventory, id)
-        self._schema = parts.BASE
-        for schema in self._schemas.values():
-            self._schema = parts.merged(self._schema, schema)
+            self._to_overwrite, manifest = manifest, Manifest.new(self._plan.recipe, source, lease.id)
+        self._results = Results(place, manifest, self._inventory, lease.id)
+        manifest.batch, manifest.source = lease.id, source
+        manifest.settings = manifest.settings.continued_by(self._plan.recipe)
+        self.manifest = manifest
         if errors := place.open(ERRORS):
             with errors.file, suppress(ValueError, KeyError, TypeError):  # They are only a hint to the breaker.
                 lines: Any = BufferedReader(errors.file)
-                self._inventory.note_old_failures(orjson.loads(line)["uri"] for line in lines)
-        self.manifest = manifest.model_copy(update={"batch": id, "source": request.source})
+                if not overwrite:
+                    self._inventory.note_old_failures(orjson.loads(line)["uri"] for line in lines)
+        if not (self._to_overwrite and self._to_overwrite.parts):
+            self._take_over()
+            self._results.drop_secrets()
+
+    def _take_over(self) -> None:
+        if old := self._to_overwrite:
+            for name in (*(part.name for part in old.parts), old.next_part, REPORT):
+                self.place.delete(name)
+            self._to_overwrite = None
         self.save_manifest("running")  # From here on, an earlier dispatcher's attempt to save it fails.
-        self._context.lease.mark_opened()
+        self._context.lease.mark("opened")
 
     def add(self, ended: Ended) -> None:
         """An input's rows all go in one part, so that it has all of them or none."""
         self._items.append(ended.item)
         if not ended.error:
-            self._rows += self._rows_of(ended)
+            self._computed[ended.input.uri] = rows = self._rows_of(ended)
+            self._rows += len(rows)
             self._bytes += len(ended.outcome)
-        if self._bytes >= PART_BYTES or max(len(self._rows), len(self._items)) >= self._context.settings.part_rows:
-            self.save()
+        self._save_if_full()
+
+    def reuse(self, reuses: list[Reuse]) -> None:
+        """All at once, since a save may change the parts in which they were found."""
+        rows = sum(reuse.donor.rows for reuse in reuses)
+        self._reuses += reuses
+        self._rows += rows
+        self._bytes += rows * REUSED_ROW_BYTES
+        self._save_if_full()
 
     def _rows_of(self, ended: Ended) -> list[Row]:
-        outcome = orjson.loads(ended.outcome)
+        outcome, given = orjson.loads(ended.outcome), ended.input
         result, duration = outcome["result"], outcome["media"][0].get("duration")
-        base = {"uri": ended.input.uri, "version": ended.input.version, "model": self._plan.recipe.model}
+        base = {"uri": given.uri, "version": given.version, "model": self._plan.recipe.model}
+        origin = {DIGEST: given.digest, BATCH: self._context.lease.id}
         if duration is None:
-            return [base | {"start": None, "end": None} | parts.result_columns(result)]
+            return [base | {"start": None, "end": None} | origin | parts.result_columns(result)]
         if self._params.segment_seconds:
             return [
-                base | {"start": x.pop("start"), "end": x.pop("end")} | parts.result_columns(x)
+                base | {"start": x.pop("start"), "end": x.pop("end")} | origin | parts.result_columns(x)
                 for x in result["segments"]
             ]
         span = {"start": float(self._params.start), "end": min(self._params.end or duration, duration)}
-        return [base | span | parts.result_columns(result)]
+        return [base | span | origin | parts.result_columns(result)]
+
+    def _save_if_full(self) -> None:
+        if self._bytes >= PART_BYTES or max(self._rows, len(self._items)) >= self._context.settings.part_rows:
+            self.save()
 
     def save_if_due(self) -> None:
         self._hold.check()
         now = time.monotonic()
-        if self._items and now - self._saved_at > min(
-            LATEST_SECONDS, max(SOONEST_SECONDS, (now - self._opened_at) / 4)
-        ):
+        patience = min(LATEST_SECONDS, max(SOONEST_SECONDS, (now - self._opened_at) / 4))
+        if (self._items or self._reuses) and now - self._saved_at > patience:
             self.save()
 
     def save(self, *, final: bool = False) -> None:
-        """Old errors and stale rows go before the rows that replace them come."""
+        """Old errors go before the rows that replace them come."""
         began = time.monotonic()
         self._hold.check()
         self._context.lease.check()
+        if self._plan.recipe.task == "embed" and self._computed:
+            self._refuse_odd_vectors()
         self._save_errors(final)
-        if self._plan.recipe.format == "parquet":
-            self._schema = parts.widened(self._schema, self._rows)
-        self.manifest.parts = [part for part in self.manifest.parts if self._refresh(part)]
-        if self._rows:
-            self._write(self.manifest.next_part, self._rows, ABSENT)
-            self.manifest.add_part(len(self._rows))
+        if self._to_overwrite and self._computed:
+            self._take_over()
+        self._results.write(self._computed, self._reuses)
         self.save_manifest("running")
         forget(self._context, self._items)
-        self._rows, self._items, self._bytes = [], [], 0
+        self._computed, self._reuses, self._items, self._rows, self._bytes = {}, [], [], 0, 0
         self._saved_at = time.monotonic()
         self._context.pace.spent("write", self._saved_at - began)
 
+    def conclude(self) -> None:
+        """After the last save of a run that has seen every input. Raises if it will not delete what was asked."""
+        if self._to_overwrite:
+            raise Refusal("overwrite_refused", "no input succeeded, so the results that were there have been kept")
+        if self._plan.request.prune and not self._superseded:
+            self._inventory.prune(force=self._plan.request.force)
+            self.save()
+
     def save_manifest(self, status: BatchStatus) -> None:
-        self.manifest = self.manifest.model_copy(update=dict(self._inventory.tally) | {"status": status})
-        self._version = self.manifest.save(self.place, self._version)
+        if not self._to_overwrite:
+            as_of_now = self.manifest.model_copy(update=dict(self._inventory.tally) | {"status": status})
+            self._version = as_of_now.save(self.place, self._version)
+
+    def _refuse_odd_vectors(self) -> None:
+        """An output's first save decides their length, by the most common one."""
+        vectors = [(uri, row[EMBEDDING]) for uri, rows in self._computed.items() for row in rows if EMBEDDING in row]
+        lengths = [len(vector) if parts.is_vector(vector) else 0 for _, vector in vectors]
+        usual = self.manifest.vector_length or self._results.usual_vector_length()
+        if not usual and any(lengths):
+            usual = Counter(filter(None, lengths)).most_common(1)[0][0]
+        self.manifest.vector_length = usual
+        for (uri, _), length in zip(vectors, lengths, strict=True):
+            if length != usual and uri in self._computed:
+                del self._computed[uri]
+                fault = (
+                    f"has {length} numbers, and the output's have {usual}" if length else "is not all finite numbers"
+                )
+                self._inventory.fail_after_all(uri, JobError("model_error", f"its vector {fault}"))
 
     def _save_errors(self, final: bool) -> None:
         """The file is written whole, so along the way only when it has grown by a tenth."""
@@ -157,22 +189,3 @@ class Output:
                 file.seek(0)
                 self.place.write(ERRORS, file)
             self._errors_saved = count
-
-    def _refresh(self, part: Part) -> bool:
-        """Drops a part's stale rows, and gives it the columns of the others. Whether any row is left."""
-        stale = self._inventory.take_stale(part.name)
-        if not stale and self._schemas[part.name] == self._schema:
-            return True
-        if (contents := parts.read_part(self.place, part.name)) is None:
-            raise Changed.of(self.place.url + part.name)
-        rows = [row for row in contents.rows if row["uri"] not in stale]
-        if rows:
-            self._write(part.name, rows, contents.version)
-        else:
-            self.place.delete(part.name)
-        part.rows = len(rows)
-        return bool(rows)
-
-    def _write(self, name: str, rows: list[Row], replacing: str) -> None:
-        self.place.write(name, parts.encode(name, rows, self._schema), replacing)
-        self._schemas[name] = self._schema

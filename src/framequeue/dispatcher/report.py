@@ -33,7 +33,9 @@ BUSY = 0.6
 STAGES = ("list", "fetch", "decode", "model", "write")
 
 
-def write_report(context: Context, output: Output, inventory: Inventory, status: BatchStatus) -> None:
+def write_report(
+    context: Context, output: Output, inventory: Inventory, status: BatchStatus, refusal: JobError | None = None
+) -> None:
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters.update(bytes=byte_size, duration=duration, address=shown_address, number="{:,}".format)
     effort, tally = context.pace.effort, inventory.tally
@@ -41,6 +43,7 @@ def write_report(context: Context, output: Output, inventory: Inventory, status:
     record = context.queue.batches.get(context.lease.id) or context.record
     page = pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
         batch=record.batch,
+        error=refusal or record.batch.error,
         recipe=record.plan.recipe,
         status=status,
         tally=tally,
@@ -50,7 +53,7 @@ def write_report(context: Context, output: Output, inventory: Inventory, status:
         stages={stage: effort.stages.get(stage, 0) for stage in STAGES},
         bottleneck=bottleneck(effort),
         model_busy=_model_busy(effort),
-        samples=_samples(context, output),
+        samples=_samples(context, output, inventory),
     )
     context.lease.check()
     output.place.write(REPORT, BytesIO(page.encode(errors="replace")))
@@ -83,7 +86,7 @@ def _spread(things: list[Any], most: int) -> list[Any]:
     return evenly(things, min(most, len(things)))
 
 
-def _samples(context: Context, output: Output) -> list[dict[str, Any]]:
+def _samples(context: Context, output: Output, inventory: Inventory) -> list[dict[str, Any]]:
     chosen, rows = _spread(output.manifest.parts, SAMPLED_PARTS), []
     for part in chosen:
         if contents := parts.read_part(output.place, part.name):
@@ -95,7 +98,9 @@ def _samples(context: Context, output: Output) -> list[dict[str, Any]]:
         """In base64, or "" if it cannot be had."""
         with suppress(JobError, RedisError):
             sources.check(row["uri"], owner=plan.owner)  # Whoever can write to the output can put any address in a row.
-            url = readable_url(row["uri"], re.sub(r"\s", "", row["version"] or ""), plan.owner)
+            url = readable_url(
+                inventory.url_of(row["uri"]) or row["uri"], re.sub(r"\s", "", row["version"] or ""), plan.owner
+            )
             order = Order(url=url, size=THUMBNAIL_SIZE, start=row["start"] or 0, end=row["end"])
             return base64.b64encode(await order_preview(context.settings, order)).decode()
         return ""

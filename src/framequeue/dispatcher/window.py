@@ -7,10 +7,11 @@ from typing import NamedTuple
 import orjson
 
 from framequeue.dispatcher.context import Context
-from framequeue.dispatcher.inventory import Input
-from framequeue.jobs.errors import JobError
+from framequeue.dispatcher.digests import Input
+from framequeue.jobs.errors import JobError, PassingError
 from framequeue.models import Params
 from framequeue.store.batches import EndedItem
+from framequeue.store.outputs.manifest import Recipe
 from framequeue.store.records import fault_of
 from framequeue.store.sources import as_owner, scheme
 from framequeue.tasks.batches import new_item, readable_url
@@ -35,9 +36,16 @@ def forget(context: Context, items: list[str]) -> None:
                 context.queue.blobs.delete(key)
 
 
+def forget_all(context: Context) -> None:
+    while items := context.lease.leftovers(2 * AT_ONCE):
+        forget(context, items)
+
+
 class Window:
-    def __init__(self, context: Context, params: Params) -> None:
+    def __init__(self, context: Context, params: Params, recipe: Recipe | None = None) -> None:
+        """With the output's `recipe`, only workers that run that very model may serve the batch."""
         self._context = context
+        self._recipe = recipe
         self._plan = context.record.plan
         self._params = params
         self.in_flight: dict[str, Input] = {}
@@ -56,7 +64,7 @@ class Window:
         for start in range(0, len(inputs), AT_ONCE):
             items = []
             for given in inputs[start : start + AT_ONCE]:
-                url = readable_url(given.uri, given.version, self._plan.owner)
+                url = readable_url(given.secret_url or given.uri, given.version, self._plan.owner)
                 items.append(new_item(lease.id, url, given.version, request.params, self._params))
                 self.in_flight[items[-1].id] = given
             if lease.feed(request.task, items):
@@ -66,10 +74,23 @@ class Window:
         """Results are read one by one, since a long video's may be many megabytes."""
         items = self._context.lease.collect(AT_ONCE)
         self.more_ended = len(items) == AT_ONCE
+        if items and self._recipe:
+            self._check_workers(self._recipe)
         for item in items:
             # An unknown one is an earlier dispatcher's, and comes again when it is fed.
             if (given := self.in_flight.pop(item.id.decode(), None)) and (ended := self._ended(item, given)):
                 yield ended
+
+    def _check_workers(self, recipe: Recipe) -> None:
+        """A worker runs what it loaded, whatever is on disk by now. Its results must not outlive this check."""
+        for worker in self._context.queue.fleet.overview().workers:
+            is_loaded = worker.model == recipe.model and worker.weights and worker.state != "failed"
+            marks = {"code": worker.facts.get("code"), "weight files": worker.weights}
+            if is_loaded and (differing := recipe.admit(marks)):
+                forget_all(self._context)
+                message = f"the worker {worker.id} has other {differing} than this output's rows are made with"
+                advice = "restart it if they were edited while it ran, or else put them back or use --overwrite"
+                raise PassingError("model_changed", f"{message}; {advice}")
 
     def _ended(self, item: EndedItem, given: Input) -> Ended | None:
         """None if the input has changed, and is being read again."""
@@ -81,10 +102,12 @@ class Window:
         # S3 refuses to give another version than the one asked for; a file has to be looked at again.
         if scheme(given.uri) == "file" or (error and error.code == "input_changed"):
             with suppress(JobError):
-                version, _ = self._context.queue.sources.describe(as_owner(given.uri, self._plan.owner))
+                version, _ = self._context.queue.sources.describe(
+                    as_owner(given.secret_url or given.uri, self._plan.owner)
+                )
                 if version != given.version and given.reads < MAX_READS:
                     forget(self._context, [id])
-                    self.feed([Input(given.uri, version, given.reads + 1)])
+                    self.feed([given._replace(version=version, digest=None, reads=given.reads + 1)])
                     return None
                 if version != given.version:
                     error = JobError("input_changed", f"it changed each of the {MAX_READS} times that it was read")

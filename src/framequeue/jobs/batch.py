@@ -31,8 +31,9 @@ class BatchRequest(BaseModel):
     exclude: list[str] = Field([], max_length=256)
     column: str | None = Field(None, description="A list's column or field of addresses, by name or number.")
     finish_by: AwareDatetime | None = None
-    overwrite: bool = Field(False, description="Delete the results that the output's manifest lists, first.")
+    overwrite: bool = Field(False, description="Delete the output's results, as soon as there are new ones.")
     prune: bool = Field(False, description="Drop the rows of inputs that have gone from the source.")
+    force: bool = Field(False, description="Prune even if that drops most of the output.")
     dry_run: bool = Field(False, description="Count the inputs and time a sample. Nothing is written.")
     webhook: WebhookUrl | None = Field(None, description="Gets a signed POST when it is at risk, pauses or ends.")
     metadata: dict[str, JsonValue] = Field({}, description="Yours; it comes back with the batch.")
@@ -43,7 +44,7 @@ class Counts(BaseModel):
 
     succeeded: int = 0
     failed: int = 0
-    reused: int = Field(0, description="Unchanged since an earlier batch wrote their rows.")
+    reused: int = Field(0, description="Whose content an earlier batch had computed rows for.")
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -61,7 +62,9 @@ class Tally(BaseModel):
     passed_over: dict[str, int] = Field({}, description="What is not an input, by reason.")
     failures: dict[str, int] = Field({}, description="Failed inputs, by code.")
     gone: int = Field(0, description="Inputs that have rows, and are no longer in the source.")
-    pruned: int = 0
+    pruned: int = Field(0, description="For a dry run, those that would be.")
+    moved: int = Field(0, description="Inputs that took over the rows of an address that has gone.")
+    outdated: int = Field(0, description="Failed inputs that keep the rows of an earlier version.")
     unchecked: int = Field(0, description="Reused inputs whose server would not say whether they have changed.")
 
 
@@ -102,6 +105,7 @@ class Batch(Progress, BatchRequest):
     status: BatchStatus = Field(description="`succeeded`: each input has a row or an error; see `counts.failed`.")
     error: Failure | None = Field(description="Why it has failed, or has paused itself.")
     events: list[Event]
+    saving: bool = Field(False, description="It has stopped, and a dispatcher is still writing what was done.")
     created_at: datetime
     finished_at: datetime | None = Field(description="Set once it has ended and its output is whole.")
 

@@ -2,16 +2,29 @@
 --
 --   fq:batch:ID         hash  the record; `v` is its format
 --   fq:batch:ID:items   set   its jobs, until their rows are written
---   fq:batch:ID:ended   list  those that have ended since the dispatcher last looked
+--   fq:batch:ID:ended   list  those that have ended, until the dispatcher says that it has them
 --   fq:batch:ID:events  list  what has happened to it, as TYPE:TIME
 --   fq:batches          zset  the operator's ids, at score 0: ids sort by age. Another key has fq:key:KEY:batches
 --   fq:batches:ended    zset  those that have ended, by when
 --   fq:batches:leases   zset  those that need a dispatcher, by when another may take them
 --   fq:outputs          hash  by output, the batch that has it
+--   fq:replied:CALL     string  for a while, the reply to a call that must not act twice
 --   fq:batches          channel  says that a batch needs a dispatcher
 
 local KEPT_EVENTS = 50
 local MAX_RUNNING_BATCHES = 100  -- For one key. Each costs a dispatcher threads and a window of jobs.
+local REPLY_SECONDS = 900  -- Longer than a client goes on sending a request again.
+
+-- A call whose reply was lost comes again under the same name, perhaps after others have acted.
+local function first_reply(name)
+  local kept = call('GET', 'fq:replied:' .. name)
+  return kept and cjson.decode(kept)
+end
+
+local function keep_reply(name, reply)
+  call('SET', 'fq:replied:' .. name, cjson.encode(reply), 'EX', REPLY_SECONDS)
+  return reply
+end
 
 local function batch(id) return 'fq:batch:' .. id end
 local function items(id) return batch(id) .. ':items' end
@@ -95,7 +108,7 @@ end
 function operations.create_batch()
   local id, model, out, plan, digest, once, lease = take(), take(), take(), take(), take(), take(), take()
   local key, webhook = take(), take()
-  local first = once ~= '' and call('GET', 'fq:once:batch:' .. once) or id
+  local first = call('GET', 'fq:once:batch:' .. once) or id
   if call('EXISTS', batch(first)) == 1 then return {about(first, 'digest') == digest and 'ok' or 'reused', first} end
   local other = call('HGET', 'fq:outputs', out)
   if other and about(other, 'digest') == digest and has_stopped(other, lease) then
@@ -115,7 +128,7 @@ function operations.create_batch()
     become(id, 'running')
     call_dispatcher(id)
   end
-  if once ~= '' then call('SET', 'fq:once:batch:' .. once, id, 'EX', IDEMPOTENCY_SECONDS) end
+  call('SET', 'fq:once:batch:' .. once, id, 'EX', IDEMPOTENCY_SECONDS)
   return {'ok', id}
 end
 
@@ -131,9 +144,12 @@ function operations.list_batches()
   return call('ZREVRANGEBYLEX', index_of(key, 'batches'), after == '' and '+' or '(' .. after, '-', 'LIMIT', 0, limit)
 end
 
+function operations.has_steered() return first_reply(take() .. take() .. take()) end
+
 -- An action that does not apply changes nothing. Gives the batch that is in the way of a retry, if any.
 function operations.steer_batch()
-  local id, action, lease = take(), take(), take()
+  local id, action, lease, once = take(), take(), take(), take()
+  if first_reply(id .. action .. once) then return end
   local status, finished, out = about(id, 'status', 'finished', 'out')
   if action == 'pause' and status == 'running' then
     pause(id)
@@ -147,17 +163,20 @@ function operations.steer_batch()
     if other then return other end
     resume(id)
   end
+  keep_reply(id .. action .. once, true)
 end
 
 -- Gives a batch that has no living dispatcher, if there is one.
 function operations.claim_batch()
   local token, lease = take(), take()
+  local earlier = first_reply(token)
+  if earlier then return earlier end
   local id = call('ZRANGEBYSCORE', 'fq:batches:leases', '-inf', now, 'LIMIT', 0, 1)[1]
   if not id then return end
   if about(id, 'token') then call('HSET', batch(id), 'interrupted', 1) end
   call('ZADD', 'fq:batches:leases', now + lease, id)
   call('HSET', batch(id), 'token', token, 'alive', now)
-  return id
+  return keep_reply(token, id)
 end
 
 -- For a `serve` that knows its last dispatcher to be dead.
@@ -191,11 +210,13 @@ end
 function duties.check() end
 
 function duties.pause(id, status)
-  if status == 'running' then pause(id, take()) end
+  local name, cause = take(), take()
+  if status == 'running' and not first_reply(name) then pause(id, cause) end
+  keep_reply(name, true)
 end
 
--- From here on, an `overwrite` has been done.
-function duties.opened(id) call('HSET', batch(id), 'opened', 1) end
+-- Once it is `opened`, an `overwrite` has been done. Once it is `superseded`, it deletes nothing.
+function duties.mark(id) call('HSET', batch(id), take(), 1) end
 
 -- An item's id follows from its input, so what an earlier dispatcher fed is taken over, not done again.
 -- Gives whether the model's workers need waking.
@@ -219,25 +240,34 @@ function duties.feed(id)
 end
 
 -- The items stay until `forget`, so a dispatcher that dies with these in hand loses nothing.
+-- An entry leaves the list only when the next call says how far the last reply went, which is given first.
 function duties.collect(id)
-  local found = {}
-  for _, item in ipairs(call('LPOP', ended_items(id), take()) or {}) do
+  local received, limit, dropped = tonumber(take()), take(), tonumber(about(id, 'collected') or 0)
+  if received > dropped then
+    call('LTRIM', ended_items(id), received - dropped, -1)
+    call('HSET', batch(id), 'collected', received)
+    dropped = received
+  end
+  local entries, found = call('LRANGE', ended_items(id), 0, limit - 1), {}
+  for _, item in ipairs(entries) do
     local record = call('HMGET', job(item), 'status', 'outcome', 'pointer', 'error', 'timings', 'started', 'finished')
     if record[1] ~= 'queued' and record[1] ~= 'running' then found[#found + 1] = {item, unpack(record)} end
   end
-  return found
+  return {dropped + #entries, found}
 end
 
 -- Gives the stored results that nothing points to any more.
 function duties.forget(id)
-  local pointers = {}
+  local name, pointers = take(), {}
+  local earlier = first_reply(name)
+  if earlier then return earlier end
   while more() do
     local item = take()
     pointers[#pointers + 1] = fields(item, 'pointer') or nil
     drop_item(item)
     call('SREM', items(id), item)
   end
-  return pointers
+  return pointers[1] and keep_reply(name, pointers) or pointers
 end
 
 function duties.leftovers(id) return call('SRANDMEMBER', items(id), take()) end

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -11,7 +11,8 @@ from framequeue.jobs.batch import Action, Batch, BatchRequest, BatchStatus, Even
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import Failure
 from framequeue.jobs.keys import OPERATOR
-from framequeue.store.outputs.manifest import Recipe
+from framequeue.jobs.wording import without_secrets, without_secrets_in
+from framequeue.store.outputs.manifest import Manifest, Recipe
 from framequeue.store.records import (
     Record,
     Records,
@@ -40,7 +41,13 @@ class BatchRecord(NamedTuple):
     active: bool  # A dispatcher has it, or should.
     claimed: bool
     opened: bool  # It has begun on its output.
+    superseded: bool  # It has been retried after another batch wrote to its output.
     resumed_from: Failure | None
+
+    def came_before(self, other: Manifest) -> bool:
+        """Whether another batch's manifest was written after this batch had the output."""
+        is_newer = other.updated_at is not None and other.updated_at > self.batch.created_at
+        return self.opened or (is_newer and any(event.type == "batch.resumed" for event in self.batch.events))
 
 
 class Item(NamedTuple):
@@ -70,21 +77,29 @@ def _failure(text: bytes | None) -> Failure | None:
     return Failure.model_validate_json(text) if text else None
 
 
+def _new_call() -> str:
+    """Names a call, so that the script knows it when it is sent again after a lost reply."""
+    return secrets.token_hex(12)
+
+
 def _busy(other: bytes) -> JobError:
     advice = "follow it with `framequeue status ID --watch`, or cancel it"
     return JobError("output_busy", f"the output is busy with {other.decode()}; {advice}")
 
 
 def read_batch(id: str, record: Record, events: list[bytes]) -> tuple[Batch, Plan]:
+    """The batch is as its key is shown it. Only the plan keeps the passwords and signatures of its addresses."""
     check_format(id, record["v"])
     plan = Plan.model_validate_json(record["plan"])
     happenings = (event.split(b":") for event in events)
+    request, error = plan.request, _failure(record["error"])
+    shown = {"source": without_secrets(request.source), "webhook": request.webhook and without_secrets(request.webhook)}
     batch = Batch(
-        **dict(plan.request) | {"model": plan.recipe.model},
+        **dict(request) | shown | {"model": plan.recipe.model},
         **dict(Progress.model_validate_json(record.get("progress", b"{}"))),
         id=id,
         status=record["status"].decode(),
-        error=_failure(record["error"]),
+        error=error.model_copy(update={"message": without_secrets_in(error.message)}) if error else None,
         events=[Event(type=f"batch.{name.decode()}", timestamp=moment(stamp)) for name, stamp in happenings],
         created_at=moment(record["created"]),
         finished_at=moment(record["finished"]) if "finished" in record else None,
@@ -101,6 +116,7 @@ class Lease:
     records: Records
     length: int
     status: BatchStatus = "running"  # As of the last call.
+    collected: int = 0  # How far its list of ended items has been received.
 
     def _tend(self, duty: str, *arguments: Any) -> Any:
         reply = self.records.run("tend_batch", self.id, self.token, duty, *arguments)
@@ -117,21 +133,22 @@ class Lease:
         self._tend("check")
 
     def pause(self, cause: JobError) -> None:
-        self._tend("pause", failure(cause))
+        self._tend("pause", _new_call(), failure(cause))
 
-    def mark_opened(self) -> None:
-        self._tend("opened")
+    def mark(self, flag: Literal["opened", "superseded"]) -> None:
+        self._tend("mark", flag)
 
     def feed(self, task: str, items: Sequence[Item]) -> bool:
         """Whether a worker needs waking."""
         return bool(self._tend("feed", task, *(value for item in items for value in item)))
 
     def collect(self, limit: int) -> list[EndedItem]:
-        return [EndedItem(*fields) for fields in self._tend("collect", limit)]
+        self.collected, items = self._tend("collect", self.collected, limit)
+        return [EndedItem(*fields) for fields in items]
 
     def forget(self, ids: Sequence[str]) -> list[str]:
         """Removes items, and gives the keys of their stored results."""
-        return [key.decode() for key in self._tend("forget", *ids)]
+        return [key.decode() for key in self._tend("forget", _new_call(), *ids)]
 
     def leftovers(self, limit: int) -> list[str]:
         return [id.decode() for id in self._tend("leftovers", limit)]
@@ -148,7 +165,8 @@ class Batches:
     def create(self, id: str, plan: Plan, digest: str, once: str | None) -> str:
         """Gives the id of the batch that stands for the request."""
         out = "" if plan.request.dry_run else plan.request.out
-        arguments = (id, plan.recipe.model, out, plan.model_dump_json(), digest, for_key(plan.key, once), self._lease)
+        once = for_key(plan.key, once or id)
+        arguments = (id, plan.recipe.model, out, plan.model_dump_json(), digest, once, self._lease)
         verdict, found = self._records.run("create_batch", *arguments, plan.key, plan.request.webhook or "")
         if verdict == b"full":
             raise JobError("too_many_jobs", f"a key may have {found} batches running; wait for one to end")
@@ -165,7 +183,7 @@ class Batches:
         if (record := as_record(fields)) is None:
             return None
         batch, plan = read_batch(id, record, events)
-        flags = (bool(active), "token" in record, "opened" in record)
+        flags = (bool(active), "token" in record, "opened" in record, "superseded" in record)
         return BatchRecord(batch, plan, *flags, _failure(record.get("resumed_from")))
 
     def knows(self, id: str) -> bool:
@@ -176,9 +194,13 @@ class Batches:
         ids = self._records.run("list_batches", key, after, limit)
         return [record for id in ids if (record := self.get(id.decode()))]
 
-    def steer(self, id: str, action: Action) -> None:
-        if other := self._records.run("steer_batch", id, action, self._lease):
+    def steer(self, id: str, action: Action, once: str | None = None) -> None:
+        """With the same `once` as before, it does nothing, whatever has become of the batch since."""
+        if other := self._records.run("steer_batch", id, action, self._lease, once or _new_call()):
             raise _busy(other)
+
+    def has_steered(self, id: str, action: Action, once: str | None) -> bool:
+        return bool(once and self._records.run("has_steered", id, action, once))
 
     def claim(self) -> Lease | None:
         token = secrets.token_hex(8)

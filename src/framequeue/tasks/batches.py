@@ -3,17 +3,21 @@
 import hashlib
 import json
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import orjson
 
+from framequeue.catalog import Entry
 from framequeue.jobs.batch import BATCH_PREFIX, BatchRequest
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import new_id
 from framequeue.jobs.keys import Key
 from framequeue.jobs.names import address_kind
 from framequeue.jobs.request import Input, JobRequest
+from framequeue.jobs.wording import without_secrets
 from framequeue.models import Params
+from framequeue.models.fingerprint import code_digest, local_weights_digest
 from framequeue.store.batches import Item, Plan
 from framequeue.store.outputs.hold import wait_until_free
 from framequeue.store.outputs.manifest import Recipe, check_output, read_manifest
@@ -49,13 +53,27 @@ def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
     return recipe, checked
 
 
+def take_fingerprint(entry: Entry, cache: Path) -> dict[str, str | None]:
+    """Of the model as it is on this host's disk. The first time, that reads all of its weights."""
+    if entry.is_vouched_for:
+        return {}
+    # An upgrade may move or mend one of our own classes, and its outputs must go on.
+    marks: dict[str, str | None] = {"class": entry.class_path.partition(":")[2]}
+    if entry.is_plug_in:
+        marks = {"class": entry.class_path, "code": code_digest(entry)}
+    if entry.has_local_weights:
+        marks["weight files"] = local_weights_digest(entry, cache)
+    return marks
+
+
 def submit_batch(
-    queue: Queue, router: Router, key: Key, request: BatchRequest, once: str | None, *, owner: bool
+    queue: Queue, router: Router, key: Key, request: BatchRequest, once: str | None, *, owner: bool, cache: Path
 ) -> str:
     """Refuses at once what the dispatcher would refuse later. Gives the batch's id."""
     if len(request.model_dump_json()) > MAX_RECORD_BYTES:
         raise JobError("too_large", f"a batch's patterns, params and metadata may take {MAX_RECORD_BYTES} bytes")
     recipe, _ = find_recipe(router, request)
+    recipe.fingerprint = take_fingerprint(router.entry(recipe.model), cache)
     id = BATCH_PREFIX + new_id()
     sources = queue.sources_for(key, id)
     out = open_place(sources, request.out, owner=owner, write=True)
@@ -65,7 +83,8 @@ def submit_batch(
         wait_until_free(out, queue.batches.knows)
     check_output(out, read_manifest(out)[0], recipe, request.params, overwrite=request.overwrite)
     # "07:00" is another moment on another day, and the same command still.
-    digest = for_key(key.name, _digest(request.model_dump(exclude={"finish_by", "webhook"})))
+    command = request.model_dump(exclude={"finish_by", "webhook", "force"}) | {"source": without_secrets(source)}
+    digest = for_key(key.name, _digest(command))
     return queue.batches.create(id, Plan(request=request, recipe=recipe, owner=owner, key=key.name), digest, once)
 
 

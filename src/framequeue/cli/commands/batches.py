@@ -24,8 +24,9 @@ def batch(
     column: Annotated[str | None, Option(help="A list's column of addresses, by name or number.")] = None,
     finish_by: Annotated[str | None, Option(help="Such as 07:00, in your time zone, or 8h.")] = None,
     webhook: Webhook = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="First delete the results that are in the output.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace all the results that are in the output.")] = False,
     prune: Annotated[bool, Option("--prune", help="Drop the rows of inputs that have gone from the source.")] = False,
+    force: Annotated[bool, Option("--force", help="Prune even if that drops most of the output.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count the inputs, and time a sample.")] = False,
     wait: Wait = True,
     url: Url = None,
@@ -56,6 +57,7 @@ def batch(
         webhook=webhook,
         overwrite=overwrite,
         prune=prune,
+        force=force,
         dry_run=dry_run,
     )
     if wait or as_json:

@@ -1,5 +1,7 @@
 """manifest.json: how an output's rows were made, which files hold them, and what became of the source."""
 
+import hashlib
+import re
 import secrets
 from datetime import UTC, datetime
 from io import BytesIO
@@ -9,12 +11,18 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from framequeue.jobs.batch import BatchStatus, Format, Tally
 from framequeue.jobs.errors import JobError, explain
+from framequeue.store.outputs.hold import HOLD
 from framequeue.store.places import ABSENT, Place
+from framequeue.store.places.folder import PARTIAL
 
 FORMAT_VERSION = 1
 MANIFEST, ERRORS, REPORT, RESULTS = "manifest.json", "errors.jsonl", "report.html", "results/"
 # Parts are deleted by these names, so a manifest must not be able to name any other file.
 PART_NAME = r"^results/part-[0-9a-f]{8}-\d+\.(parquet|jsonl)$"
+# All that a batch writes.
+OWN_FILE = re.compile(
+    "|".join([PART_NAME, f"{re.escape(PARTIAL)}.*", *map(re.escape, (MANIFEST, ERRORS, REPORT, HOLD))])
+)
 
 
 class Recipe(BaseModel):
@@ -28,13 +36,47 @@ class Recipe(BaseModel):
     options: str | None  # A digest of the catalog's, which may hold a plug-in's secrets.
     params: dict[str, JsonValue]  # With the defaults filled in.
     format: Format
+    # The model's `class`, and digests of its `code` and `weight files`, unless its revision vouches for them.
+    # 0.4.0 noted none. None is what only the workers can see, until one has shown it.
+    fingerprint: dict[str, str | None] = {}
+
+    @property
+    def voucher(self) -> str:
+        """A revision by which a user says that an edited model is still the one that made these rows."""
+        return "as-" + hashlib.sha256(repr(sorted(self.fingerprint.items())).encode()).hexdigest()[:12]
 
     def differences(self, wanted: "Recipe", given_params: dict[str, JsonValue]) -> list[str]:
         """A parameter that this recipe is too old to know counts only if the user has set it."""
-        old, new = (x.model_dump(mode="json", exclude={"params"}) for x in (self, wanted))
+        old, new = (x.model_dump(mode="json", exclude={"params", "fingerprint"}) for x in (self, wanted))
+        if wanted.revision == self.voucher:
+            del old["revision"]
+        for name, mark in self.fingerprint.items():
+            if mark and wanted.fingerprint.get(name):
+                old[name], new[name] = mark, wanted.fingerprint[name]
         for name in sorted(self.params.keys() | given_params.keys()):
             old[f"params.{name}"], new[f"params.{name}"] = self.params.get(name), wanted.params.get(name)
         return [f"{name} {old[name]!r:.200}, not {new[name]!r:.200}" for name in old if old[name] != new[name]]
+
+    def continued_by(self, later: "Recipe") -> "Recipe":
+        """With what a recipe that does not differ from this one adds to it."""
+        fingerprint = {name: mark or self.fingerprint.get(name) for name, mark in later.fingerprint.items()}
+        return self.model_copy(update={"revision": later.revision, "fingerprint": fingerprint})
+
+    def admit(self, marks: dict[str, str | None]) -> str | None:
+        """Notes what a worker shows of the fingerprint. Gives the name of a mark that differs, if any does."""
+        for name, mark in marks.items():
+            if mark and name in self.fingerprint:
+                if self.fingerprint[name] not in (None, mark):
+                    return name
+                self.fingerprint[name] = mark
+        return None
+
+    def refusal(self, url: str, wanted: "Recipe", given_params: dict[str, JsonValue], advice: str) -> JobError | None:
+        if not (differences := self.differences(wanted, given_params)):
+            return None
+        if not self.differences(wanted.model_copy(update={"fingerprint": {}}), given_params):
+            advice += f'. If its answers are the same, give {self.model} revision = "{self.voucher}" in the catalog'
+        return JobError("output_differs", f"{url} was made with {'; '.join(differences)}{advice}")
 
 
 class Part(BaseModel):
@@ -50,6 +92,7 @@ class Manifest(Tally):
     batch: str
     status: BatchStatus = "running"
     updated_at: datetime | None = None
+    vector_length: int | None = None  # Of an `embed` batch's.
     parts: list[Part] = Field(default_factory=list)
     # Named before it is written, so that a crash leaves no file that the manifest does not know.
     next_part: str = Field(pattern=PART_NAME)
@@ -95,9 +138,10 @@ def check_output(
         if foreign := next(names, None) or next((name for name in (ERRORS, REPORT) if _exists(place, name)), None):
             message = f"{place.url} has {foreign} and no {MANIFEST}; remove that file, or choose another output"
             raise JobError("output_differs", message)
-    elif not overwrite and (differences := manifest.settings.differences(recipe, given_params)):
-        message = f"{place.url} was made with {'; '.join(differences)}. Choose another output, or use --overwrite"
-        raise JobError("output_differs", message)
+    elif not overwrite:
+        advice = ". Choose another output, or use --overwrite"
+        if refusal := manifest.settings.refusal(place.url, recipe, given_params, advice):
+            raise refusal
 
 
 def _exists(place: Place, name: str) -> bool:

@@ -9,16 +9,18 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from framequeue.jobs.errors import JobError
 from framequeue.store.places import Place
 
 Row = dict[str, Any]
 
+EMBEDDING, DIGEST, BATCH = "embedding", "input_digest", "computed_by"
 BASE = pa.schema(
     {"uri": pa.string(), "version": pa.string(), "model": pa.string(), "start": pa.float64(), "end": pa.float64()}
+    | {DIGEST: pa.string(), BATCH: pa.string()}
 )
-EMBEDDING = "embedding"
 JSON = pa.json_()
 # Longer than this, a type is that of an object whose keys are data.
 LONGEST_TYPE = 1000
@@ -35,13 +37,28 @@ def result_columns(result: dict[str, Any]) -> Row:
     """A row is of one input, so the fields that have an entry for each input give just theirs."""
     columns = {f"result_{name}" if name in BASE.names else name: value for name, value in result.items()}
     match columns.get("embeddings"):
-        case [[float() | int(), *_] as vector] if EMBEDDING not in columns:
-            columns = {EMBEDDING: np.array(vector, np.float32)} | columns
+        case [[float() | int() | None, *_] as vector] if EMBEDDING not in columns:
+            columns = {EMBEDDING: _as_floats(vector)} | columns
             del columns["embeddings"]
     match columns.get("labels"):
         case [list() as ranking]:
             columns["labels"] = ranking
     return columns
+
+
+def _as_floats(values: Any) -> NDArray[np.float32]:
+    """What float32 cannot hold becomes NaN or infinite."""
+    try:
+        with np.errstate(over="ignore"):
+            return np.asarray(values, np.float32)
+    except (TypeError, ValueError):
+        return np.array([np.nan], np.float32)
+
+
+def is_vector(value: object) -> bool:
+    """Whether it is a row of finite numbers."""
+    array = _as_floats(value)
+    return array.ndim == 1 and array.size > 0 and bool(np.isfinite(array).all())
 
 
 def _dumps(value: Any) -> bytes:
@@ -80,7 +97,9 @@ def encode(name: str, rows: list[Row], schema: pa.Schema) -> BinaryIO:
         if field.type == JSON:
             values = [None if value is None else _dumps(value) for value in values]
         columns.append(pa.array(values, field.type))
-    pq.write_table(pa.table(columns, schema=schema), file := BytesIO(), compression="zstd", use_dictionary=["model"])
+    pq.write_table(
+        pa.table(columns, schema=schema), file := BytesIO(), compression="zstd", use_dictionary=["model", BATCH]
+    )
     file.seek(0)
     return file
 

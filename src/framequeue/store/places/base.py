@@ -20,6 +20,7 @@ class Found(NamedTuple):
     error: JobError | None = None  # Why it could not be looked at.
     error_is_final: bool = True
     hides_inputs: bool = False  # A folder or a line that could not be read, so the listing is not complete.
+    secret_url: str = ""  # What to read, if `uri` has lost a password or a signature.
 
 
 class Opened(NamedTuple):
