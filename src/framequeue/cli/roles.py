@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from framequeue.catalog import find_entry, load_catalog
@@ -12,6 +11,7 @@ from framequeue.jobs.errors import SetupError
 from framequeue.logs import show_logs
 from framequeue.processes import Process, python_command
 from framequeue.settings import Settings
+from framequeue.threads import on_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def run_worker(settings: Settings, model: str, device: str | None) -> None:
     from framequeue.workers.worker import Worker
 
     worker = Worker(entry.model_copy(update={"device": devices[0]}), settings, model_process)
-    _on_signals(lambda number: worker.stop(settings.drain_seconds if number == signal.SIGTERM else 0))
+    on_stop_signals(lambda number: worker.stop(settings.drain_seconds if number == signal.SIGTERM else 0))
     worker.run()
 
 
@@ -69,7 +69,7 @@ def _run_workers(settings: Settings, model: str, devices: list[str]) -> None:
         return start_role(settings, "worker", f"--model={model}", f"--device={device}")
 
     signals: list[int] = []
-    _on_signals(signals.append)
+    on_stop_signals(signals.append)
     workers, failed, passed_on = {device: start(device) for device in devices}, [], 0
     while workers:
         time.sleep(POLL_SECONDS)
@@ -95,10 +95,5 @@ def run_dispatcher(settings: Settings) -> None:
 
     show_logs(settings.log_format)
     dispatcher = Dispatcher(settings)
-    _on_signals(lambda _: dispatcher.stop())
+    on_stop_signals(lambda _: dispatcher.stop())
     dispatcher.run()
-
-
-def _on_signals(handle: Callable[[int], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: handle(received))

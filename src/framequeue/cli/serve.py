@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from redis import RedisError
@@ -20,6 +19,7 @@ from framequeue.client.local import Notice, setup_digest, withdraw
 from framequeue.jobs.errors import SetupError
 from framequeue.logs import show_logs
 from framequeue.settings import Settings
+from framequeue.threads import ThreadGroup, on_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ LOOPBACK = [ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1")]
 
 def serve(settings: Settings, host: str, port: int, models: list[str], *, on_demand: bool) -> None:
     show_logs(settings.log_format)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the server takes both signals over.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # While it starts, an interrupt is the way out.
     setup = setup_digest(settings)
     with ExitStack() as started:
         listener = started.enter_context(listen(host, port))
@@ -55,50 +55,54 @@ def serve(settings: Settings, host: str, port: int, models: list[str], *, on_dem
 
         server = Server(service)
         idle_limit = settings.idle_exit_seconds if on_demand else None
-        with ThreadPoolExecutor(1) as thread:
-            tending = thread.submit(_tend, server, service, valkey, supervisor, idle_limit)
-            url = address(listener)
-            notice = Notice(url=url, pid=os.getpid(), on_demand=on_demand, setup=setup, owner_token=owner_token)
-            local.publish(settings.data, notice)
-            log.info("listening on %s, with jobs kept in %s", url, settings.data)
-            try:
-                server.run([listener])
-            finally:
-                server.should_exit = True
-                service.activity.stirred.set()
-                withdraw(settings.data)
-        tending.result()
+
+        def stop(*_: object) -> None:
+            server.should_exit = True
+            service.activity.stirred.set()
+
+        on_stop_signals(stop)  # Before and after the server has them: an interrupt would break off the stop.
+        parts = ThreadGroup(stop)
+        started.callback(parts.start(_tend, server, service, valkey, supervisor, idle_limit).join)
+        started.callback(withdraw, settings.data)
+        started.callback(stop)
+        url = address(listener)
+        notice = Notice(url=url, pid=os.getpid(), on_demand=on_demand, setup=setup, owner_token=owner_token)
+        local.publish(settings.data, notice)
+        log.info("listening on %s, with jobs kept in %s", url, settings.data)
+        server.run([listener])
+    parts.raise_fault()
     log.info("stopped")
 
 
 def _tend(server: Server, service: Service, valkey: Valkey, supervisor: Supervisor, idle_limit: float | None) -> None:
     activity, was_keyless = service.activity, service.callers.keyless
-    try:
-        while not server.should_exit:
-            activity.stirred.clear()
-            busy = True
+    while not server.should_exit:
+        activity.stirred.clear()
+        busy = True
+        try:
+            valkey.keep_running()
+        except (SetupError, OSError) as error:  # On a full disk it ends at its first write.
+            log.warning("%s", error)
+            time.sleep(RESTART_SECONDS)
+        if was_keyless and not service.callers.keyless:
+            log.info("there are keys now, so the roles start again without the right to reach loopback")
+            was_keyless = False
+            del service.settings.allow_networks[-len(LOOPBACK) :]
+            supervisor.stop()
+        with suppress(RedisError):
+            overview = service.queue.fleet.overview()
             try:
-                valkey.keep_running()
-            except (SetupError, OSError) as error:  # On a full disk it ends at its first write.
-                log.warning("%s", error)
-                time.sleep(RESTART_SECONDS)
-            if was_keyless and not service.callers.keyless:
-                log.info("there are keys now, so the roles start again without the right to reach loopback")
-                was_keyless = False
-                del service.settings.allow_networks[-len(LOOPBACK) :]
-                supervisor.stop()
-            with suppress(RedisError):
-                overview = service.queue.fleet.overview()
                 supervisor.tend(overview)
-                backlog = any(overview.backlogs.get(model) for model in supervisor.catalog)
-                in_hand = overview.in_progress or overview.batches or activity.open_requests
-                if busy := bool(backlog or in_hand or (idle_limit and service.queue.webhooks.backlog().waiting)):
-                    activity.last_seen = time.monotonic()
-                elif idle_limit and time.monotonic() - activity.last_seen > idle_limit:
-                    return
-            if busy:
-                time.sleep(BUSY_TICK_SECONDS)
-            elif activity.stirred.wait(IDLE_TICK_SECONDS):
-                time.sleep(INTAKE_SECONDS)
-    finally:
-        server.should_exit = True
+            except OSError as error:  # Out of descriptors or memory, which passes.
+                log.warning("cannot start a role: %s", error)
+                time.sleep(RESTART_SECONDS)
+            backlog = any(overview.backlogs.get(model) for model in supervisor.catalog)
+            in_hand = overview.in_progress or overview.batches or activity.open_requests
+            if busy := bool(backlog or in_hand or (idle_limit and service.queue.webhooks.backlog().waiting)):
+                activity.last_seen = time.monotonic()
+            elif idle_limit and time.monotonic() - activity.last_seen > idle_limit:
+                return
+        if busy:
+            time.sleep(BUSY_TICK_SECONDS)
+        elif activity.stirred.wait(IDLE_TICK_SECONDS):
+            time.sleep(INTAKE_SECONDS)

@@ -18,6 +18,7 @@ from framequeue.pulse import Pulse
 from framequeue.settings import Settings
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
+from framequeue.threads import ThreadGroup
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +38,23 @@ class Dispatcher:
         self._woken.set()
 
     def run(self) -> None:
-        """Returns after `stop`, with its batches handed back."""
-        threading.Thread(target=self._queue.sweep_until, args=[self._stopping], daemon=True).start()
+        """Returns after `stop`, with its batches handed back. If a part fails, it does the same and then raises."""
+        parts = ThreadGroup(self.stop)
         retention = Retention(self._settings, self._queue, self._stopping)
-        for chore in (retention.tend_records, retention.tend_files):
-            threading.Thread(target=chore, daemon=True).start()
-        threading.Thread(target=tend_previews, args=[self._settings, self._stopping], daemon=True).start()
-        threads = [threading.Thread(target=Sender(self._settings, self._queue, self._stopping).run, daemon=True)]
-        threads[0].start()
+        parts.start(self._queue.sweep_until, self._stopping)
+        parts.start(retention.tend_records)
+        parts.start(retention.tend_files)
+        parts.start(tend_previews, self._settings, self._stopping)
+        parts.start(self._queue.records.listen_until, self._stopping, "fq:batches", lambda _: self._woken.set())
+        threads = [parts.start(Sender(self._settings, self._queue, self._stopping).run)]
         pulse = Pulse(self._settings, "batches")
-        listening = (self._stopping, "fq:batches", lambda _: self._woken.set())
-        threading.Thread(target=self._queue.records.listen_until, args=listening, daemon=True).start()
         while not self._stopping.is_set():
             self._woken.clear()
             try:
                 while not self._stopping.is_set() and (lease := self._queue.batches.claim()):
                     keeper = Keeper(self._settings, self._queue, self._router, lease, self._stopping)
                     threads = [thread for thread in threads if thread.is_alive()]
+                    # Not a part: if it dies, its lease lapses and the batch is taken again.
                     threads.append(threading.Thread(target=keeper.run, name=lease.id, daemon=True))
                     threads[-1].start()
                 pulse.beat()
@@ -63,3 +64,4 @@ class Dispatcher:
         deadline = time.monotonic() + STOP_PATIENCE_SECONDS
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
+        parts.raise_fault()
