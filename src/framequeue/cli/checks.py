@@ -76,6 +76,16 @@ def _host(settings: Settings, in_fleet: bool) -> Iterator[Finding]:
 
 
 def _own_redis(settings: Settings) -> Iterator[Finding]:
+    from framequeue.cli.valkey import FAILURE
+    from framequeue.cli.valkey_log import zero_tails
+
+    folder = settings.data / "valkey"
+    for file, count in zero_tails(folder).items():
+        text = f"{file} ends in {count:,} zeros, as after a power cut"
+        yield Finding("note", "redis", text, "`framequeue serve` cuts them off at its start, and keeps a copy")
+    if (folder / FAILURE).exists():
+        advice = f"mend that, and start `framequeue serve`; copy {folder} before you repair its log"
+        yield Finding("fault", "redis", (folder / FAILURE).read_text(errors="replace"), advice)
     installed = (str(x) for x in settings.cache.glob("programs/valkey-server-*/bin/valkey-server"))
     if program := shutil.which("valkey-server") or shutil.which("redis-server") or next(installed, None):
         yield Finding("ok", "redis", f"`serve` runs its own, with {program}")

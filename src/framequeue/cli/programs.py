@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,8 +17,10 @@ def conda_program(package: str, version: str, program: str, cache: Path) -> Path
     complete = prefix / ".complete"
     prefix.mkdir(parents=True, exist_ok=True)
     with FileLock(prefix.parent / "install.lock"):
-        if not complete.exists():
+        if not (complete.exists() and (prefix / "bin" / program).exists()):
             import rattler
+
+            shutil.rmtree(prefix)  # rattler would trust its own list of what is left there.
 
             async def install() -> None:
                 gateway = rattler.Gateway(cache_dir=cache / "conda" / "repodata")

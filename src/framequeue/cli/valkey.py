@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import redis
@@ -10,10 +11,12 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from framequeue.cli.programs import conda_program
+from framequeue.cli.valkey_log import cut_zero_tails
 from framequeue.jobs.errors import SetupError
 from framequeue.processes import Process
 
 VERSION = "9.1.0"
+FAILURE = "failure"  # A file that says why the last start failed, for `doctor`.
 OPTIONS = {
     "port": "0",
     "unixsocketperm": "700",
@@ -44,7 +47,7 @@ class Valkey:
     def __init__(self, folder: Path, cache: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder = folder
-        self._program = find_program(folder, cache)
+        self._cache = cache
         # Not in the data folder, whose path may be longer than the hundred bytes that a socket's can be.
         self._socket = Path(tempfile.mkdtemp(prefix="framequeue-")) / "valkey.sock"
         self.url = f"unix://{self._socket}"
@@ -56,19 +59,25 @@ class Valkey:
             if self.process.exit_code is None:
                 return
             self.process.stop()
+        program = find_program(self._folder, self._cache)  # At each start, since the cache may have been deleted.
+        cut_zero_tails(self._folder)
         log = self._folder / "server.log"
         options = OPTIONS | {"dir": str(self._folder), "unixsocket": str(self._socket)}
         arguments = [word for name, value in options.items() for word in (f"--{name}", value)]
         with log.open("wb") as output:
-            self.process = Process([self._program, *arguments], stdout=output, stderr=output)
+            self.process = Process([program, *arguments], stdout=output, stderr=output)
         with redis.Redis.from_url(self.url, retry=Retry(NoBackoff(), 0)) as client:
             while self.process.exit_code is None:
                 try:
                     client.ping()
+                    (self._folder / FAILURE).unlink(missing_ok=True)
                     return
                 except redis.ConnectionError:
                     time.sleep(0.01)
-        raise SetupError(f"{self._program} did not start: {log.read_text(errors='replace')[-500:].strip()}")
+        message = f"{program} did not start: {log.read_text(errors='replace')[-500:].strip()}"
+        with suppress(OSError):  # The cause may be a full disk.
+            (self._folder / FAILURE).write_text(message)
+        raise SetupError(message)
 
     def stop(self) -> None:
         if self.process:
