@@ -126,7 +126,21 @@ services:
     <<: *confined
     image: chrislusf/seaweedfs:4.18
     user: seaweed
-    entrypoint: [weed]
+    # No option of SeaweedFS syncs an S3 upload, its index or the filer's database. So the kernel is told to: it syncs
+    # every write to a file with the attribute S, which new files take from their folder.
+    entrypoint:
+      - sh
+      - -c
+      - |
+        chattr -R +S /data
+        rm -f /data/.probe && touch /data/.probe || exit
+        if ! lsattr /data/.probe | grep -q '^[^ ]*S' && [ "$$SEAWEEDFS_MAY_FORGET" != true ]; then
+          echo "this volume cannot sync every write, so a power cut would lose accepted uploads;" \
+            "put it on ext4 or XFS, or set SEAWEEDFS_MAY_FORGET=true in .env" >&2
+          exit 1
+        fi
+        exec weed "$$@"
+      - weed
     command:
       - server
       - -dir=/data
@@ -148,6 +162,7 @@ services:
     environment:
       AWS_ACCESS_KEY_ID: framequeue-store
       AWS_SECRET_ACCESS_KEY: ${SEAWEEDFS_SECRET:?run `framequeue init` first}
+      SEAWEEDFS_MAY_FORGET: ${SEAWEEDFS_MAY_FORGET:-false}
     ports: ["${BIND_ADDRESS:-127.0.0.1}:${S3_PORT:-8333}:8333"]
     volumes: ["seaweedfs:/data"]
     deploy: { replicas: "${SEAWEEDFS_REPLICAS:-1}" }

@@ -40,6 +40,7 @@ def stack(tmp_path_factory):
         with (project / ".env").open("a") as file:
             file.write(f"CATALOG={BATCH_CATALOG.name}\nCPU_MODEL=colours\nFRAMEQUEUE_ALLOW_NETWORKS=127.0.0.1/32\n")
             file.write("FRAMEQUEUE_LEASE_SECONDS=4\nFRAMEQUEUE_RETRY_SECONDS=0.2\n")
+            file.write("SEAWEEDFS_MAY_FORGET=true\n")  # The tests' folder may be on any file system.
         stack = Composed(site, project)
         stack.up()
         stack.project, stack.secrets = project, secrets

@@ -20,6 +20,7 @@ from tests.support.servers import CACHE, eventually
 ROOT = Path(__file__).parents[2]
 GRPC_OFFSET = 10_000  # SeaweedFS also listens this far above each of its ports.
 PORTS = ("6379", "8000", "8080", "8333", "8888", "9333")
+PROGRAMS = {"valkey": ("valkey-server", "valkey-server"), "seaweedfs": ("seaweedfs", "weed")}
 
 
 def compose_config(project, *options):
@@ -57,7 +58,7 @@ class Composed:
         while waiting := [name for name in self.services if name not in self.processes]:
             ready = [x for x in waiting if self.services[x].get("depends_on", {}).keys() <= self.processes.keys()]
             for name in ready:
-                self._start(name)
+                self.start(name)
             for name in ready:
                 eventually(lambda name=name: self.healthy(name), 120, alive=self.processes[name])
 
@@ -69,7 +70,7 @@ class Composed:
     def log(self, name):
         return (self._project / f"{name}.log").read_text()
 
-    def _start(self, name):
+    def start(self, name):
         service, home = self.services[name], self._project / name
         (home / "data").mkdir(parents=True, exist_ok=True)
         if not (entrypoint := service.get("entrypoint")):
@@ -84,14 +85,19 @@ class Composed:
         program, *arguments = (self._outside(name, word) for word in words)
         if program == "framequeue":
             return python_command(program, *arguments)
-        if program != "sh":  # The release that the image has.
-            version = re.search(r":([\d.]+)", self.services[name]["image"])[1]
-            program = conda_program({"valkey": "valkey-server"}.get(name, name), version, program, CACHE)
         return [program, *arguments]
+
+    def _path(self, name):
+        """With the release that the service's image has."""
+        if name not in PROGRAMS:
+            return os.environ["PATH"]
+        package, program = PROGRAMS[name]
+        version = re.search(r":([\d.]+)", self.services[name]["image"])[1]
+        return os.pathsep.join([str(conda_program(package, version, program, CACHE).parent), os.environ["PATH"]])
 
     def _environment(self, name):
         given = {x: self._outside(name, value) for x, value in self.services[name]["environment"].items()}
-        host = {"PATH": os.environ["PATH"], "PYTHONPATH": os.pathsep.join(sys.path), "HOME": str(self._project / name)}
+        host = {"PATH": self._path(name), "PYTHONPATH": os.pathsep.join(sys.path), "HOME": str(self._project / name)}
         return host | {"AWS_EC2_METADATA_DISABLED": "true"} | given
 
     def _outside(self, name, text):
@@ -100,4 +106,4 @@ class Composed:
         folders |= {x["target"]: x["source"] for x in self.services[name]["volumes"] if x["type"] == "bind"}
         text = re.sub(r"0\.0\.0\.0|\b(valkey|seaweedfs)(?=:\d)", "127.0.0.1", text)
         text = re.sub(rf"\b({'|'.join(PORTS)})\b", lambda port: self.ports[port[0]], text)
-        return re.sub(rf"(?<![^=])({'|'.join(folders)})(?![^/])", lambda folder: str(folders[folder[0]]), text)
+        return re.sub(rf"(?<![^= ])({'|'.join(folders)})(?![^/\s])", lambda folder: str(folders[folder[0]]), text)
