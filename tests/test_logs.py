@@ -34,6 +34,9 @@ sys.exit("last words: " + secret)
     ("text", "shown"),
     [
         ("redis://:hunter2@valkey:6379/0 refused", "redis://[hidden]@valkey:6379/0 refused"),
+        ("redis://:12/hunter2@valkey refused", "redis://[hidden]@valkey refused"),
+        ("cannot reach https://me:hunter/2@s3.example", "cannot reach https://[hidden]@s3.example"),
+        ("http://hooks.example:8000/secret@2x", "http://hooks.example:8000/[hidden]"),
         ("GET https://b.s3.example/k.jpg?X-Amz-Signature=abc failed", "GET https://b.s3.example/[hidden] failed"),
         ("HTTPS://me:pw@hooks.example/T0/B0/secret", "HTTPS://[hidden]@hooks.example/[hidden]"),
         ("http://hooks.example?token", "http://hooks.example/[hidden]"),

@@ -15,7 +15,9 @@ HIDDEN = "[hidden]"
 SECRET_VARIABLE = re.compile(r"(KEY|KEY_ID|SECRET|TOKEN|PASSWORD)$")
 SHORTEST_SECRET = 6  # Hiding a shorter one wherever it occurs would garble ordinary words.
 SECRET_FORMS = [
-    (re.compile(r"(://)[^\s/]*@"), rf"\1{HIDDEN}@"),
+    # People leave a slash in a password unescaped. What looks like a port and a path is no password, except in Redis's.
+    (re.compile(r"(\bredis\S{0,8}://)\S*@"), rf"\1{HIDDEN}@"),
+    (re.compile(r"(://)(?:[^\s/:\[]*:(?!\d+[/?#])\S*|[^\s/]*)@"), rf"\1{HIDDEN}@"),
     # The path goes too: it is the whole secret of many a webhook.
     (re.compile(r"(?i)(https?://[^\s/?#]*)[/?#]\S*\w\S*"), rf"\1/{HIDDEN}"),
     (re.compile(r"\?[^\s=?]+=\S*"), f"?{HIDDEN}"),
