@@ -1,6 +1,5 @@
 """The child process in which the model stays resident."""
 
-import io
 import logging
 import math
 import mmap
@@ -8,24 +7,20 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
-import orjson
-from PIL import Image
 
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import JobError, SetupError
+from framequeue.jobs.errors import SetupError
 from framequeue.models import Frames, ImageIds, Request, Unfinished
 from framequeue.processes import release_freed_memory
 from framequeue.settings import Settings
-from framequeue.store.results import inline_picture
 from framequeue.workers.child import Report, answer_calls
+from framequeue.workers.encoding import encode_answer
 from framequeue.workers.faults import model_fault
 from framequeue.workers.pieces import Answer, Loaded, Shown, Work
 from framequeue.workers.weights import weights_digest
 
 log = logging.getLogger(__name__)
-
-PNG_EFFORT = 3  # Of 9. The device waits meanwhile.
 
 
 def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
@@ -41,24 +36,6 @@ def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
         else:
             inputs.append(given)
     return Request(work.task, work.params, inputs)
-
-
-def _plain(value: Any) -> Any:
-    """For pictures, and the arrays that orjson does not take itself because they are not contiguous."""
-    if not isinstance(value, Image.Image):
-        return value.tolist()
-    value.save(png := io.BytesIO(), "PNG", compress_level=PNG_EFFORT)
-    return orjson.Fragment(inline_picture(png.getvalue()))
-
-
-def _encode(result: Any) -> Answer:
-    if isinstance(result, Unfinished):
-        return result
-    if isinstance(result, JobError):
-        return model_fault(result)
-    if not isinstance(result, dict):
-        raise TypeError(f"`run` must give a dict for each item, not a {type(result).__name__}")
-    return orjson.dumps(result, default=_plain, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 class Host:
@@ -101,7 +78,7 @@ class Host:
             results = self._model.run(items)
             if len(results) != len(items):
                 raise ValueError(f"`run` gave {len(results)} results for {len(items)} items")
-            return [_encode(result) for result in results]
+            return [encode_answer(result, self._model.facts.get("embedding_size")) for result in results]
         except Exception as error:
             self._backend.check_health()
             if len(items) == 1:
