@@ -74,7 +74,8 @@ class Engine:
         try:
             self._drop(set(self._answers) - set(jobs))
             replies = self._advance() | self._admit([job for job in jobs if job not in self._answers])
-            self._drop(ended := {job for job in self._answers if not isinstance(replies[job], Unfinished)})
+            ended = {job for job, reply in replies.items() if not isinstance(reply, Unfinished)}
+            self._drop(ended & self._answers.keys())  # A score never joins the batch.
             self._most_rows += sum(job.rows for job in ended)
         except Exception:
             # The cause may be memory. The jobs start again with their seeds, fewer at a time.
