@@ -1,10 +1,13 @@
 """Each engine runs here whether or not it would be fast here, and the tuner holds them all to fp32."""
 
+import importlib
+import sys
+
 import numpy as np
 import pytest
 import torch
 
-from framequeue.backends.agreement import Trial, Tuning, agreement
+from framequeue.backends.agreement import Trial, Tuning, agreement, probed
 from framequeue.backends.cpu import backend as cpu_backend
 from framequeue.backends.cpu.engines import ENGINES, OnnxRuntime, eager, export, spread
 from framequeue.backends.cpu.tuning import EAGER, tune
@@ -70,6 +73,12 @@ def test_the_fastest_faithful_engine_wins():
     assert Tuning(trials=trials).winner == "good"
 
 
+def test_a_decoders_rounding_may_vary_a_little_with_its_company():
+    rows = SAMPLES[:4]
+    verdicts = [probed("", lambda: rows, lambda x=x: rows[:1] + x * SAMPLES[4], rows).faithful() for x in (0.03, 0.1)]
+    assert verdicts == [True, False]
+
+
 def test_agreement_sees_scale_and_nan():
     assert list(agreement(np.array([[2.0], [0], [np.nan]]), np.array([[1.0], [0], [1]]))) == [0.8, 1, 0]
 
@@ -81,6 +90,35 @@ def test_the_choice_is_cached_until_the_weights_change(backend, monkeypatch):
         forward = backend().compile("net", lambda seed=seed: network(seed), SAMPLES)
         assert agreement(forward(SAMPLES), eager(network(seed), 1)(SAMPLES)).min() > 0.999
         assert len(tunings) == count
+
+
+@pytest.fixture
+def graphs_win(monkeypatch):
+    """A module this small may be quickest in torch, which keeps no graph. Gives the list of tunings."""
+    tunings = []
+
+    def tune_one(reference, engines, *arguments):
+        tunings.append(trials := tune(reference, [ENGINES["onnxruntime-int8"]], *arguments))
+        trials[0].rows_per_second = 0
+        return trials
+
+    monkeypatch.setattr("framequeue.backends.cpu.tuning.tune", tune_one)
+    return tunings
+
+
+def test_an_edit_that_leaves_the_samples_answers_alone_takes_effect(backend, graphs_win):
+    for limit, count in ((50, 1), (50, 1), (20, 2)):
+        forward = backend().compile("net", lambda limit=limit: torch.nn.Hardtanh(-limit, limit), SAMPLES)
+        assert (forward(SAMPLES * 100).max(), len(graphs_win)) == (limit, count)
+
+
+def test_an_edit_takes_effect_although_the_key_stays(backend, graphs_win, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for limit, count in ((500, 1), (500, 1), (20, 2)):
+        (tmp_path / "clipping.py").write_text(f"import torch\nbuild = lambda: torch.nn.Hardtanh(0, {limit})")
+        monkeypatch.delitem(sys.modules, "clipping", raising=False)
+        forward = backend().compile("net", importlib.import_module("clipping").build, SAMPLES, key="weights")
+        assert (forward(SAMPLES * 1000).max(), len(graphs_win)) == (limit, count)
 
 
 def test_a_module_that_cannot_be_exported_stays_in_fp32(backend):

@@ -7,6 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from framequeue.backends.agreement import Tuning
+from framequeue.backends.cpu import layers
+from framequeue.backends.cpu.backend import CpuBackend
+from framequeue.backends.cpu.engines import eager
 from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models import Frames, Unfinished
 from framequeue.models.generation import cache
@@ -64,6 +68,39 @@ def test_a_canceled_job_leaves_and_a_failed_step_starts_again(opt, monkeypatch):
         patch.setattr(cache.Rows, "grow", lambda _: (_ for _ in ()).throw(torch.OutOfMemoryError()))
         opt.run([kept])
     assert finish(opt, [kept]) == [expected]
+
+
+def test_scores_widen_the_batch_again_after_a_failed_step(checkpoint, monkeypatch):
+    model = load(BLIP2, checkpoint(blip2_opt))
+    monkeypatch.setattr(model.backend, "busy_rows", 4)
+    jobs = [prepare(model, picture(model, x), task="score", continuations=[" dog"]) for x in range(4)]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(model, "tower", lambda _: 1 / 0)
+        model.run(jobs)
+    assert [sum(isinstance(reply, dict) for reply in model.run(jobs)) for _ in range(3)] == [1, 2, 4]
+
+
+def test_a_number_type_that_depends_on_a_rows_company_is_not_chosen(checkpoint, tmp_path, monkeypatch):
+    class Sociable(layers.StandIn):
+        """Right for a whole batch, and for prompts, but not for the step of a lone row."""
+
+        def __init__(self, layer):
+            super().__init__(layer)
+            self.layer = layer
+
+        def forward(self, rows):
+            is_output_layer = self.layer.out_features > self.layer.in_features  # It sees only a prompt's last token.
+            return self.layer(rows) * (1 if is_output_layer or rows[..., 0].numel() > 1 else -30)
+
+    monkeypatch.setenv("FRAMEQUEUE_CACHE", str(tmp_path))
+    monkeypatch.setattr(layers, "STAND_INS", {"sociable": Sociable})
+    monkeypatch.setattr(layers, "SMALLEST_LAYER", 1)
+    monkeypatch.setattr(CpuBackend, "compile", lambda self, name, build, samples, key: eager(build().eval(), 1))
+    model = load(BLIP2, checkpoint(blip2_opt), precision="auto")
+    (file,) = tmp_path.glob("compiled/*/tuning.json")
+    tried = Tuning.model_validate_json(file.read_text()).trials[1]
+    assert tried.worst_cosine > 0.9999 and not tried.faithful(leeway=3)
+    assert model.backend.precisions["decoder"] == "torch-fp32"
 
 
 def test_a_job_that_gives_nan_fails_alone(opt):
@@ -129,9 +166,9 @@ def test_max_tiles_bounds_a_model_that_cuts_tiles_itself(checkpoint):
 
 def test_the_tower_is_compiled_anew_when_a_small_weight_changes(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint(qformer_video) / "inf2_weights", tmp_path / "weights")
-    before = checkpoint_key(folder)
+    before = checkpoint_key(folder, tmp_path)
     torch.save({"query_tokens": torch.zeros(1, 5, 64)}, folder / "query_tokens.pth")
-    assert checkpoint_key(folder) != before
+    assert checkpoint_key(folder, tmp_path) != before
 
 
 def test_max_tiles_bounds_a_model_that_takes_any_size(checkpoint):

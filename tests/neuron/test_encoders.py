@@ -75,7 +75,7 @@ def test_a_graph_that_is_wrong_at_one_size_stops_the_worker(chip):
 
 
 def test_graphs_serve_from_a_copy_of_the_cache(chip, tmp_path, monkeypatch):
-    assert start()[2] == ["it has not been compiled for these weights, settings and SDK"]
+    assert start()[2] == ["it has not been compiled for these weights, code, settings and SDK"]
     monkeypatch.setenv("FRAMEQUEUE_CACHE", str(shutil.copytree(tmp_path / "cache", tmp_path / "elsewhere")))
     monkeypatch.delattr(chip, "trace")
     assert start()[2] == []
@@ -104,11 +104,20 @@ def test_other_weights_code_or_sdk_get_graphs_of_their_own(chip, tmp_path):
     assert start(lambda: Net(seed=1), batch_size=1)[2]
 
 
+def test_an_edit_that_leaves_the_samples_answers_alone_is_compiled(chip):
+    class Clipped(Net):
+        def forward(self, rows):
+            return super().forward(rows.clamp(-9, 9))
+
+    start(batch_size=1)
+    assert agreement(start(Clipped, batch_size=1)[1](ROWS * 50), on_the_cpu(Clipped(), ROWS * 50)).min() > 0.9999
+
+
 def test_a_compiler_that_fails_leaves_nothing_to_load(chip, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(torch.jit, "save", lambda *_: 1 / 0)
         start()
-    assert start()[2] == ["it has not been compiled for these weights, settings and SDK"]
+    assert start()[2] == ["it has not been compiled for these weights, code, settings and SDK"]
 
 
 def test_only_a_failing_chip_ends_the_process(chip, monkeypatch):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from pydantic import BaseModel
 
-from framequeue.backends.base import Array
+from framequeue.backends.base import Array, Probe
 
 # Stricter than the 0.998 and 0.99 that real inputs are held to, since a few samples miss the worst case.
 MEAN_COSINE = 0.9988
@@ -19,12 +19,14 @@ class Trial(BaseModel):
     rows_per_second: float
     mean_cosine: float = 1
     worst_cosine: float = 1
-    alone_cosine: float = 1  # Between a row's results alone and in a batch.
+    alone_cosine: float | None = None  # Between a row's results alone and in a batch, if that was measured.
+    alone_limit: float = SAME_IN_ANY_BATCH
 
     def faithful(self, leeway: float = 1) -> bool:
         measured = (self.mean_cosine, self.worst_cosine, self.alone_cosine)
-        limits = (MEAN_COSINE, WORST_COSINE, SAME_IN_ANY_BATCH)
-        return all(1 - cosine <= (1 - limit) * leeway for cosine, limit in zip(measured, limits, strict=True))
+        limits = (MEAN_COSINE, WORST_COSINE, self.alone_limit)
+        pairs = zip(measured, limits, strict=True)
+        return all(cosine is None or 1 - cosine <= (1 - limit) * leeway for cosine, limit in pairs)
 
 
 class Tuning(BaseModel):
@@ -44,15 +46,25 @@ def agreement(first: Array, second: Array) -> Array:
     return np.asarray(np.nan_to_num(1 - np.square(a - b).sum(axis=1) / energy))
 
 
-def compare(engine: str, rate: float, results: Array, first_alone: Array, expected: Array) -> Trial:
+def compare(engine: str, rate: float, results: Array, first_alone: Array | None, expected: Array) -> Trial:
     cosines = agreement(results, expected)
     return Trial(
         engine=engine,
         rows_per_second=rate,
         mean_cosine=cosines.mean(),
         worst_cosine=cosines.min(),
-        alone_cosine=agreement(first_alone, results[:1])[0],
+        alone_cosine=None if first_alone is None else agreement(first_alone, results[:1])[0],
     )
+
+
+def probed(engine: str, probe: Probe, first_alone: Probe | None, expected: Array) -> Trial:
+    """Of a module that is in that engine's number type just now."""
+    results, rate = timed(probe)
+    trial = compare(engine, rate, results, first_alone() if first_alone else None, expected)
+    # The rest of the module is torch's, whose last bit varies with the batch. That tips the rounding of the layers
+    # after it, so a sound number type may differ from itself by as much as it does from fp32.
+    trial.alone_limit = MEAN_COSINE
+    return trial
 
 
 def timed(work: Callable[[], Array]) -> tuple[Array, float]:

@@ -62,24 +62,22 @@ class Artifact:
             [*name.replace("/", " ").split(), hashlib.sha256(text.encode()).hexdigest()[:16]]
         )
 
-    def ensure(
-        self, make: Callable[[Path], None], report: Callable[[str], None], current: Callable[[], bool] = lambda: True
-    ) -> Path:
-        """The folder, filled by `make` unless it is there, matches its manifest and is `current`."""
-        if self._fault(current):
+    def ensure(self, make: Callable[[Path], None], report: Callable[[str], None]) -> Path:
+        """The folder, filled by `make` unless it is there and matches its manifest."""
+        if self._fault():
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             report(f"waiting for its turn to compile the {self._name}")
             with FileLock(self.folder.with_name(f"{self.folder.name}.lock")):
-                if fault := self._fault(current):
+                if fault := self._fault():
                     report(f"compiling the {self._name}, since {fault}")
                     self._make(make)
         return self.folder
 
-    def _fault(self, current: Callable[[], bool]) -> str | None:
+    def _fault(self) -> str | None:
         try:
             manifest = Manifest.model_validate_json((self.folder / MANIFEST).read_bytes())
         except FileNotFoundError:
-            return "it has not been compiled for these weights, settings and SDK"
+            return "it has not been compiled for these weights, code, settings and SDK"
         except ValidationError:
             return f"its {MANIFEST} is damaged"
         if manifest.recipe != self._recipe:
@@ -87,7 +85,7 @@ class Artifact:
         for name, digest in manifest.files.items():
             if not (self.folder / name).is_file() or file_digest(self.folder / name) != digest:
                 return f"its {name} is missing or damaged"
-        return None if current() else "its code has changed"
+        return None
 
     def _make(self, make: Callable[[Path], None]) -> None:
         scratch = self.folder.with_name(f"{self.folder.name}.unfinished")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = NDArray[Any]
 Forward: TypeAlias = Callable[[Array], Array]
+Probe: TypeAlias = Callable[[], Array]
 Build: TypeAlias = "Callable[[], torch.nn.Module]"
 Step: TypeAlias = "Callable[..., torch.Tensor]"
 
@@ -37,18 +38,26 @@ class Backend(ABC):
         """The fastest faithful form of the module that `build` returns, as a function of NumPy arrays.
 
         The module maps one tensor to one tensor, row by row. `samples` are a few typical rows, on which
-        faster number types are compared with fp32. `key` must change whenever the module's weights or code
-        do; it lets later starts skip `build`.
+        faster number types are compared with fp32. A `key` lets later starts skip `build`. It must change
+        whenever the module's weights do, or code outside the file that defines `build`, and should hold no path.
         """
 
     @abstractmethod
     def adapt(
-        self, name: str, module: "torch.nn.Module", probe: Callable[[], Array], *, key: str, leeway: float = 1
+        self,
+        name: str,
+        module: "torch.nn.Module",
+        probe: Probe,
+        *,
+        key: str,
+        leeway: float = 1,
+        first_alone: Probe | None = None,
     ) -> None:
         """Gives a module that is on `device`, and must stay a torch module, its fastest faithful number type.
 
         `probe` does some typical work with the module. Its results, a row for each sample, are compared and timed.
         `leeway` multiplies the error allowed, for results that are not themselves the answer.
+        `first_alone` does that work for the first sample by itself, to check that company does not change a result.
         """
 
     @abstractmethod

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from framequeue.backends.artifacts import remembered_digest
 from framequeue.backends.base import Array
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
@@ -53,10 +54,10 @@ def other_folder(entry: Entry, source: str, files: list[str], report: Callable[[
     return checkpoint_folder(entry.model_copy(update={"source": source, "revision": revision or None}), report, files)
 
 
-def checkpoint_key(folder: Path) -> str:
-    """Changes when any of the checkpoint's files does."""
+def checkpoint_key(folder: Path, cache: Path) -> str:
+    """Changes when the content of any of the checkpoint's files does. A copy has the same key."""
     files = sorted(file for pattern in (*WANTED_FILES, "*.pth", "*.bin") for file in folder.glob(pattern))
-    return repr([(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
+    return repr([(file.name, remembered_digest(file, cache)) for file in files])
 
 
 def read_weight(folder: Path, name: str) -> Array:

@@ -1,6 +1,7 @@
 """Tunes a module once on each machine, and caches the outcome."""
 
 import hashlib
+import inspect
 import shutil
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,8 +13,8 @@ import numpy as np
 from filelock import FileLock
 
 from framequeue.backends.agreement import Trial, Tuning
-from framequeue.backends.artifacts import publish
-from framequeue.backends.base import Array, Backend, Build, Forward
+from framequeue.backends.artifacts import file_digest, publish
+from framequeue.backends.base import Array, Backend, Build, Forward, Probe
 from framequeue.backends.cpu import machine
 from framequeue.backends.cpu.engines import ENGINES, eager
 from framequeue.backends.cpu.tuning import EAGER, Report, tune_engines, tune_layers
@@ -24,7 +25,7 @@ from framequeue.settings import Settings
 if TYPE_CHECKING:
     import torch
 
-RECIPE = 1  # Raise it when a change to the engines makes cached graphs or choices stale.
+RECIPE = 2  # Raise it when a change to the engines makes cached graphs or choices stale.
 TUNING = "tuning.json"
 
 Tune = Callable[[Path, Report], list[Trial]]
@@ -51,8 +52,8 @@ class CpuBackend(Backend):
         built = cache(lambda: build().float().eval())
         folder, winner = None, EAGER
         if self._entry.precision != "exact":
-            # The 1 is the leeway, which is part of the name of every folder that users already have.
-            folder = self._folder(name, key or _fingerprint(built, samples), samples.shape, samples.dtype, 1)
+            identity = (key, _plugin_source(build)) if key else self._graph(built(), samples)
+            folder = self._folder(name, identity, samples.shape, samples.dtype)
             winner = self._winner(name, folder, 1, partial(tune_engines, built, samples, self._threads))
         self._announce(name, winner)
         if folder is None or winner == EAGER:
@@ -60,7 +61,14 @@ class CpuBackend(Backend):
         return self._in_passes(ENGINES[winner].open(folder / winner, self._threads))
 
     def adapt(
-        self, name: str, module: "torch.nn.Module", probe: Callable[[], Array], *, key: str, leeway: float = 1
+        self,
+        name: str,
+        module: "torch.nn.Module",
+        probe: Probe,
+        *,
+        key: str,
+        leeway: float = 1,
+        first_alone: Probe | None = None,
     ) -> None:
         import torch
 
@@ -70,10 +78,20 @@ class CpuBackend(Backend):
         winner = EAGER
         if self._entry.precision != "exact":
             folder = self._folder(name, key, torch.__version__, leeway)
-            winner = self._winner(name, folder, leeway, lambda _, report: tune_layers(module, probe, report))
+            winner = self._winner(
+                name, folder, leeway, lambda _, report: tune_layers(module, probe, first_alone, report)
+            )
         self._announce(name, winner)
         if winner != EAGER:
             replace_layers(module, winner)
+
+    def _graph(self, module: "torch.nn.Module", samples: Array) -> str:
+        import torch
+
+        from framequeue.backends.graph_digest import graph_digest
+
+        torch.set_num_threads(self._threads)
+        return graph_digest(module, samples[[0, -1]])  # The rows that are exported.
 
     def _folder(self, *identity: object) -> Path:
         runtimes = [found.version for x in ("onnxruntime", "openvino") for found in distributions(name=x)]
@@ -119,9 +137,10 @@ class CpuBackend(Backend):
         return run
 
 
-def _fingerprint(built: Build, samples: Array) -> str:
-    """A digest of a module's weights and of its answer to one sample, which stands for its code."""
-    digest = hashlib.sha256(eager(built(), threads=1)(samples[:1]).tobytes())
-    for tensor in built().state_dict().values():
-        digest.update(tensor.numpy().tobytes())
-    return digest.hexdigest()
+def _plugin_source(build: Build) -> str | None:
+    """A digest of the file that defines a plug-in's `build`, since its author may edit that and forget the key."""
+    module = inspect.getmodule(build.func if isinstance(build, partial) else build)
+    file = getattr(module, "__file__", None)
+    if not module or not file or module.__name__.startswith("framequeue.") or not Path(file).is_file():
+        return None
+    return file_digest(Path(file))

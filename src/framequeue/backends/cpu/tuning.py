@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from framequeue.backends.agreement import Trial, compare, timed
-from framequeue.backends.base import Array, Build, Forward
+from framequeue.backends.agreement import Trial, compare, probed, timed
+from framequeue.backends.base import Array, Build, Forward, Probe
 from framequeue.backends.cpu.engines import ENGINES, Engine, eager, export
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def tune_engines(build: Build, samples: Array, threads: int, scratch: Path, repo
     return tune(eager(module, threads), engines, samples, exported, threads, report)
 
 
-def tune_layers(module: "torch.nn.Module", probe: Callable[[], Array], report: Report) -> list[Trial]:
+def tune_layers(module: "torch.nn.Module", probe: Probe, first_alone: Probe | None, report: Report) -> list[Trial]:
     """Leaves the module as it was."""
     from framequeue.backends.cpu.layers import trying, worth_trying
 
@@ -87,9 +87,7 @@ def tune_layers(module: "torch.nn.Module", probe: Callable[[], Array], report: R
         report(f"measuring {name}")
         try:
             with trying(module, name):
-                results, rate = timed(probe)
+                trials.append(probed(name, probe, first_alone, expected))
         except (RuntimeError, AttributeError, TypeError) as error:
             log.warning("%s cannot run this module: %s", name, error)
-            continue
-        trials.append(compare(name, rate, results, results[:1], expected))
     return trials

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from framequeue.backends.agreement import Trial, compare, timed
-from framequeue.backends.base import Array
+from framequeue.backends.agreement import Trial, compare, probed
+from framequeue.backends.base import Array, Probe
 from framequeue.backends.cuda.engines import FP32, HALVES, Engine
 from framequeue.backends.cuda.runner import Runner
 
@@ -63,7 +63,7 @@ def choose(trials: dict[Engine, Trial]) -> Engine:
     return best
 
 
-def halve_in_place(module: torch.nn.Module, probe: Callable[[], Array], leeway: float) -> Engine:
+def halve_in_place(module: torch.nn.Module, probe: Probe, first_alone: Probe | None, leeway: float) -> Engine:
     """Only the parameters change type: buffers hold such things as rotary frequencies, which need all their bits."""
     expected = probe()
     originals = {weight: weight.data for weight in module.parameters() if weight.is_floating_point()}
@@ -71,8 +71,6 @@ def halve_in_place(module: torch.nn.Module, probe: Callable[[], Array], leeway: 
         with torch.inference_mode(False):
             for weight, original in originals.items():
                 weight.data = original.to(engine.dtype)
-        if engine is not FP32:
-            results, rate = timed(probe)
-            if compare(engine.name, rate, results, results[:1], expected).faithful(leeway):
-                return engine
+        if engine is not FP32 and probed(engine.name, probe, first_alone, expected).faithful(leeway):
+            return engine
     return FP32

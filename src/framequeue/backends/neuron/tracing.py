@@ -1,6 +1,5 @@
 """Compiles a module with torch-neuronx into a graph for each batch size, beside its answers in fp32."""
 
-import hashlib
 import tempfile
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -11,16 +10,15 @@ import numpy as np
 import torch
 import torch_neuronx
 
-from framequeue.backends.agreement import agreement
 from framequeue.backends.artifacts import Artifact
 from framequeue.backends.base import Array
+from framequeue.backends.graph_digest import graph_digest
 
 BF16, FP32 = "neuron-bf16", "neuron-fp32"
 # The compiler's own default for `--auto-cast` has changed between releases.
 CASTS = {BF16: ["--auto-cast", "matmult", "--auto-cast-type", "bf16"], FP32: ["--auto-cast", "none"]}
 EXPECTED = "expected.npy"
 PASS_BYTES = 12 * 224 * 224 * 3
-SAME_CODE = 1 - 1e-6  # fp32 on another processor agrees far better than this.
 
 
 def sdk_versions(*more: str) -> dict[str, str]:
@@ -46,27 +44,18 @@ class Tracing:
         """The folder of its graphs. Compiling needs no chip."""
         arguments = ["--target", "inf2", "--model-type", "transformer", *CASTS[engine]]
         recipe = {
-            "weights": self._weights_digest,
+            "graph": self._graph_digest,
             "samples": [self._samples.shape, str(self._samples.dtype)],
             "batch_sizes": self.sizes,
             "compiler_args": arguments,
             "sdk": sdk_versions(),
         }
-        artifact = Artifact(parent, self._name, recipe)
-
-        def current() -> bool:
-            expected, now = np.load(artifact.folder / EXPECTED)[:1], self.on_cpu(self._samples[:1])
-            return expected.shape == now.shape and bool(agreement(now, expected)[0] > SAME_CODE)
-
-        return artifact.ensure(partial(self._trace, arguments), report, current)
+        return Artifact(parent, self._name, recipe).ensure(partial(self._trace, arguments), report)
 
     @cached_property
-    def _weights_digest(self) -> str:
-        """Of their content, so that graphs compiled on one host serve on another."""
-        digest = hashlib.sha256()
-        for tensor in self._module.state_dict().values():
-            digest.update(np.ascontiguousarray(tensor).data)
-        return digest.hexdigest()
+    def _graph_digest(self) -> str:
+        """Of one row and of several, which a module may treat differently."""
+        return graph_digest(self._module, self._samples[:1], self._samples[[0, -1]])
 
     def _trace(self, arguments: list[str], folder: Path) -> None:
         np.save(folder / EXPECTED, self.on_cpu(self._samples))

@@ -51,7 +51,7 @@ class Blip2(Captioner):
         self.size = (config.vision_config.image_size,) * 2
         self._queries = config.num_query_tokens
         self._projection = [read_weight(folder, f"language_projection.{name}") for name in ("weight", "bias")]
-        samples, key = sample_pictures(self.size, 8), checkpoint_key(folder)
+        samples, key = sample_pictures(self.size, 8), checkpoint_key(folder, backend.cache)
         self.tower = backend.compile("picture tower", lambda: _tower(folder, config, pictures), samples, key=key)
 
         text = config.text_config

@@ -108,9 +108,8 @@ class QFormerVideo(Captioner):
     def _compiled_tower(self, folder: Path, backend: Backend) -> Forward:
         options = self.options
         self.size = (json.loads((folder / "vision" / "config.json").read_bytes()).get("image_size", 224),) * 2
-        key = repr(
-            [options.mean, options.std, *(checkpoint_key(folder / x) for x in ("vision", "qformer", SMALL_WEIGHTS))]
-        )
+        parts = [checkpoint_key(folder / x, backend.cache) for x in ("vision", "qformer", SMALL_WEIGHTS)]
+        key = repr([options.mean, options.std, *parts])
         return backend.compile("picture tower", lambda: _tower(folder, options), sample_pictures(self.size, 8), key=key)
 
     def _traced_tower(self, folder: Path, backend: "NeuronBackend") -> Forward:

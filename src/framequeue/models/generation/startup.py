@@ -46,7 +46,7 @@ def _follow(decoder: Decoder, prompts: list[Prompt], steps: int, script: list[li
     for step in range(steps):
         if step == len(script):
             script.append(logits[-1].argmax(-1).tolist())
-        logits.append(batch.step(script[step]))
+        logits.append(batch.step(script[step][: len(prompts)]))
     return torch.stack(logits, 1)
 
 
@@ -84,10 +84,11 @@ def start_engine(family: "Captioner", model: Any, folder: Path, backend: Backend
         probes = cache(lambda: _sample_prompts(family, PROBES))
         script: list[list[int]] = []
 
-        def probe() -> Array:
-            return _follow(decoder, probes(), PROBE_STEPS, script).softmax(-1).sqrt().cpu().numpy()
+        def probe(count: int = PROBES) -> Array:
+            return _follow(decoder, probes()[:count], PROBE_STEPS, script).softmax(-1).sqrt().cpu().numpy()
 
-        backend.adapt("decoder", model, probe, key=checkpoint_key(folder), leeway=DECODER_LEEWAY)
+        key = checkpoint_key(folder, backend.cache)
+        backend.adapt("decoder", model, probe, key=key, leeway=DECODER_LEEWAY, first_alone=lambda: probe(1))
     elif not compiled:
         backend.precisions["decoder"] = f"bitsandbytes-{entry.precision}" if is_quantized(entry) else "offloaded"
 

@@ -42,7 +42,7 @@ class ImageText(Captioner):
                 "picture tower",
                 lambda: TileTower(folder, processor.image_processor),
                 sample_pictures(self.size, 8),
-                key=checkpoint_key(folder),
+                key=checkpoint_key(folder, backend.cache),
             )
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         return Parts(model, Wording(processor.tokenizer, str(processor.chat_template or "")), context)

@@ -50,7 +50,7 @@ class Siglip(Model):
         # A moderation service sends the same labels with every job.
         self._label_vectors: LRUCache[Ids, Array] = LRUCache(REMEMBERED_TEXTS)
 
-        key = f"{checkpoint_key(folder)} {TOWERS}"
+        key = f"{checkpoint_key(folder, backend.cache)} {TOWERS}"
         pictures = sample_pictures(self.size)
         texts = self._encoder.samples(backend.cache, key)
         self._see = backend.compile("picture tower", _tower("PictureTower", folder), pictures, key=key)
