@@ -29,18 +29,22 @@ from framequeue.api.openai import routes as openai
 from framequeue.api.problems import DOCUMENTED, handle_errors
 from framequeue.api.service import Service
 from framequeue.api.threads import Line
+from framequeue.threads import ThreadGroup
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, threads: ThreadGroup | None = None) -> FastAPI:
+    """Its background work runs in `threads`, so that a server can stop when a part of that ends."""
+    start = (threads or ThreadGroup(lambda: None)).start
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         stop = threading.Event()
         loop = asyncio.get_running_loop()
         loop.set_default_executor(Line())
-        threading.Thread(target=service.waiters.listen_until, args=[stop, loop], daemon=True).start()
+        start(service.waiters.listen_until, stop, loop)
         # Jobs must expire and come back even when no worker is left to see to it.
-        threading.Thread(target=service.queue.sweep_until, args=[stop], daemon=True).start()
-        threading.Thread(target=service.callers.refresh_until, args=[stop], daemon=True).start()
+        start(service.queue.sweep_until, stop)
+        start(service.callers.refresh_until, stop)
         yield
         stop.set()
 

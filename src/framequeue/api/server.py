@@ -10,6 +10,7 @@ from framequeue.api.callers import is_loopback
 from framequeue.api.connections import Connection, connection_limit
 from framequeue.api.service import Service
 from framequeue.jobs.errors import SetupError
+from framequeue.threads import ThreadGroup
 
 STOP_PATIENCE_SECONDS = 5
 
@@ -32,9 +33,10 @@ def address(listener: socket.socket) -> str:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        self._threads = ThreadGroup(self.stop)
         super().__init__(
             uvicorn.Config(
-                create_app(service),
+                create_app(service, self._threads),
                 http=Connection,
                 ws="none",  # No route takes one, and an upgraded connection would not be counted.
                 log_config=None,
@@ -52,6 +54,10 @@ class Server(uvicorn.Server):
                 self._service.callers.require_keys(host)
         connection_limit()
         super().run(sockets)
+        self._threads.raise_fault()
+
+    def stop(self) -> None:
+        self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's own, this does not raise the signal again: the caller has more to stop."""

@@ -20,6 +20,7 @@ from framequeue.settings import Settings
 from framequeue.store.records import key_of
 from framequeue.store.webhooks import Due, Tried
 from framequeue.tasks.queue import Queue
+from framequeue.threads import ThreadGroup
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Sender:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(AT_ONCE))
         listening = (self._stopping, "fq:deliveries", lambda _: loop.call_soon_threadsafe(self._woken.set))
-        threading.Thread(target=self._queue.records.listen_until, args=listening, daemon=True).start()
+        (threads := ThreadGroup(self._stopping.set)).start(self._queue.records.listen_until, *listening)
         self._poster = Poster(self._settings)
         while not self._stopping.is_set():
             self._woken.clear()
@@ -79,6 +80,7 @@ class Sender:
             sending.cancel()  # Its lease brings it back.
         await self._exchange(room=0)
         await self._poster.close()
+        threads.raise_fault()
 
     async def _exchange(self, room: int) -> None:
         lately = time.monotonic() - FORGOTTEN_AFTER_SECONDS
