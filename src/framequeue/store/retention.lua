@@ -105,7 +105,7 @@ operations.archive = only_once(function()
   for _, span in ipairs(spans) do call('ZADD', 'fq:key:' .. key .. ':spans', 0, span) end
   call('ZADD', 'fq:packs', since, pack)
   return 1
-end
+end)
 
 -- Brings a pack's jobs back, which is how they come to be deleted like any other.
 function operations.restore()
@@ -140,7 +140,7 @@ function operations.use_file()
   if call('SISMEMBER', uses, 'gone') == 1 then return 0 end
   call('SADD', uses, user)
   return 1
-end)
+end
 
 -- Gives whether the file may be removed, which it may not if it has gained a user since they were counted.
 function operations.condemn_file()
