@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from framequeue.jobs.errors import PassingError
+from framequeue.store.sources import open_blobs
 from tests.support.inputs import BLUE, GREEN, RED, picture, video
 from tests.support.servers import Site, eventually
 
@@ -62,6 +64,17 @@ def test_a_missing_object_fails_at_once(fleet, url):
     job = fleet.api.run({"url": url})
     assert (job["error"]["code"], job["attempts"]) == ("input_not_found", 1)
     assert url in job["error"]["message"]
+
+
+@pytest.mark.parametrize("kind", ["minio", "seaweedfs"])
+def test_a_store_whose_bucket_is_missing_is_away_and_not_empty(site, servers, kind):
+    server = servers[kind]
+    site.values.update(s3_endpoint_url=server.url, s3_access_key=server.access_key, s3_secret_key=server.secret_key)
+    site.values.update(storage_url="s3://pictures", s3_region="us-east-1")
+    assert (open_blobs(site.settings).exists("probe"), open_blobs(site.settings).exists("absent")) == (True, False)
+    site.values["storage_url"] = "s3://absent"
+    with pytest.raises(PassingError):
+        open_blobs(site.settings).exists("probe")
 
 
 def test_an_outage_refuses_uploads_and_delays_reads(fleet, servers):

@@ -1,10 +1,12 @@
 """Inputs by address: local files and web servers."""
 
 import socket
+from ipaddress import ip_network
 
 import pytest
 
 from framequeue.jobs.errors import JobError
+from framequeue.store.sources import Sources, open_blobs
 from framequeue.store.web import Web, permitted_addresses
 from tests.support.inputs import GREEN, RED, picture, web_server
 
@@ -75,3 +77,38 @@ def test_a_name_that_resolves_to_a_private_address(monkeypatch, address):
     resolving_to(monkeypatch, address)  # Only the check runs here; nothing is connected to.
     with pytest.raises(JobError, match="private address"):
         permitted_addresses("pictures.example", [])
+
+
+@pytest.mark.parametrize("url", ["http://user:hunter2/more@127.0.0.1/a.png", "http://user:hunter2@[::1/a.png"])
+def test_the_refusal_of_an_address_quotes_no_password(api, url):
+    reply = api.post("/v1/jobs", json={"task": "echo", "inputs": [{"url": url}]})
+    assert (reply.json()["code"], "hunter2" in reply.text) == ("invalid_input", False)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"GET /a?sig=hunter2 HTTP/1.1\r\n\r\n",
+        b"HTTP/1.1 403 /a?sig=hunter2 has expired\r\n\r\n",
+        b"HTTP/1.1 302 Found\r\nLocation: http://user:hunter2/more@127.0.0.1/\r\n\r\n",
+    ],
+)
+def test_a_fault_quotes_nothing_of_a_server_that_repeats_the_address(answer):
+    def reply(request):
+        request.wfile.write(answer)
+        return 200, {}, b""
+
+    with web_server(reply) as port, pytest.raises(JobError) as raised:
+        Web([ip_network("127.0.0.1/32")], 1000).download(f"http://user:hunter2@127.0.0.1:{port}/a?sig=hunter2")
+    assert "127.0.0.1" in raised.value.message and "hunter2" not in raised.value.message
+
+
+@pytest.mark.parametrize("bucket", ["pictures", "user:hunter2@pictures"])
+def test_a_fault_of_s3_quotes_no_password(site, bucket):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        site.values["s3_endpoint_url"] = f"http://user:hunter2@127.0.0.1:{closed.getsockname()[1]}"
+        site.values.update(s3_access_key="user", s3_secret_key="password", s3_region="us-east-1")
+        with pytest.raises(JobError) as raised:
+            Sources(site.settings, open_blobs(site.settings)).open(f"s3://{bucket}/a.png")
+    assert "pictures" in raised.value.message and "hunter2" not in raised.value.message

@@ -1,5 +1,7 @@
 """The job state machine on a real Valkey, under any order of calls, repeats of calls, and lapses of time."""
 
+from unittest.mock import patch
+
 import orjson
 import pytest
 from hypothesis import strategies as st
@@ -22,12 +24,12 @@ from tests.properties.effort import examples
 
 WINDOW = 8
 FOREVER = 10**12
-INDEXES = {"fq:pending:m:live": b"queued", "fq:pending:m:bulk": b"queued", "fq:delayed": b"queued"}
-INDEXES |= {"fq:leases": b"running"}
+LINES = ("live", "bulk", "live:operator:web", "bulk:operator:web")
+INDEXES = {f"fq:pending:m:{line}": b"queued" for line in LINES} | {"fq:delayed": b"queued", "fq:leases": b"running"}
 # The statuses that each way of ending an attempt may lead to.
 ENDINGS = {"succeeded": {b"succeeded"}, "stored": {b"succeeded"}, "failed": {b"failed"}}
 ENDINGS |= {ending: {b"queued", b"failed"} for ending in ("retry", "crashed_decoder", "crashed_model")}
-ENDINGS |= {ending: {b"queued"} for ending in ("suspected", "released")}
+ENDINGS |= {ending: {b"queued"} for ending in ("suspected", "released", "postponed")}
 
 any_one = st.integers(0, 40)
 twice = st.sampled_from([1, 2])  # A call whose reply was lost is sent again.
@@ -53,8 +55,8 @@ class Machine(RuleBasedStateMachine):
     @initialize(jobs=st.integers(0, 6))
     def start_with_work_in_hand(self, jobs):
         for _ in range(jobs):
-            self.submit("live", 1, 0, "", "", "", 1)
-        self.claim(WINDOW // 2)
+            self.submit("live", 1, 0, "", "", "", "", 1)
+        self.claim(WINDOW // 2, 1)
 
     @rule(
         priority=st.sampled_from(["live", "bulk"]),
@@ -63,10 +65,12 @@ class Machine(RuleBasedStateMachine):
         once=st.sampled_from(["", "", "a", "b"]),
         digest=st.sampled_from(["x", "y"]),
         webhook=st.sampled_from(["", "http://receiver.invalid/"]),  # Nothing here sends it.
+        origin=st.sampled_from(["", "web"]),
         times=twice,
     )
-    def submit(self, priority, cost, ttl, once, digest, webhook, times):
+    def submit(self, priority, cost, ttl, once, digest, webhook, origin, times):
         job = NewJob(new_id(), "t", "m", priority, cost, ttl, b"{}", b"{}", b"[]", once, digest, webhook=webhook)
+        job = job._replace(origin=origin)
         if self.is_full:
             with pytest.raises(OutOfMemoryError):
                 self.records.submit([job])
@@ -77,9 +81,11 @@ class Machine(RuleBasedStateMachine):
             assert self.records.submit([job])[0] == [first.id if first.digest == digest else "reused"]
         self.accepted.setdefault(first.id, first)
 
-    @rule(room=st.integers(0, WINDOW))
-    def claim(self, room):
-        claims = self.records.claim("m", room, WINDOW).claims
+    @rule(room=st.integers(0, WINDOW), times=twice)
+    def claim(self, room, times):
+        run = self.records.run
+        with patch.object(self.records, "run", lambda *call: [run(*call) for _ in range(times)][-1]):
+            claims = self.records.claim("m", room, WINDOW).claims
         assert sum(claim.cost for claim in claims) <= room
         for claim in claims:
             assert claim.id in self.accepted and claim.id not in self.holders and claim.id not in self.final
@@ -120,7 +126,7 @@ class Machine(RuleBasedStateMachine):
             del self.holders[claim.id]
         self.records.sweep()
         if taken_over:
-            self.claim(WINDOW)
+            self.claim(WINDOW, 1)
         if late:
             self.end_attempt(claim, late, 1)
 
@@ -189,5 +195,6 @@ class Machine(RuleBasedStateMachine):
 def test_every_accepted_job_ends_exactly_once(site):
     site.values.update(lease_seconds=10_000, retry_seconds=10_000)
     records, blobs = Records(site.start_valkey().settings), FolderBlobs(site.folder / "blobs")
+    blobs.set_up(is_new=True)
     records.redis.config_set("appendfsync", "no")
     run_state_machine_as_test(lambda: Machine(records, blobs), settings=examples(30, stateful_step_count=50))

@@ -12,6 +12,10 @@ AREAS = ("inputs", "uploads", "results", "archive")
 OWN_NAME = re.compile(rf"(?:{'|'.join(AREAS)})/([0-9a-f]{{32}})(\.[\w.-]+)?")
 
 
+class StoreAway(PassingError):
+    """The service's own store does not work now. That says nothing of a file in it, and jobs wait for it."""
+
+
 class Changed(PassingError):
     """A file is no longer the version that a read began on, or that a write was meant to replace."""
 
@@ -36,8 +40,14 @@ class Writer(ABC):
 
 
 class Blobs(ABC):
+    """While the store is away, every read and write raises `StoreAway`."""
+
     part_bytes: int
     url: str  # Ends with a slash.
+
+    def set_up(self, *, is_new: bool) -> bool:
+        """Makes what a store needs, if it is there already or is known to be new. False if it is neither."""
+        return True
 
     @abstractmethod
     def writer(self, key: str) -> Writer:
@@ -48,7 +58,8 @@ class Blobs(ABC):
         """A real, seekable file, whose descriptor can go to a decoder."""
 
     @abstractmethod
-    def exists(self, key: str) -> bool: ...
+    def size(self, key: str) -> int | None:
+        """None if there is no such file."""
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
@@ -62,8 +73,11 @@ class Blobs(ABC):
         """Removes what writers that were killed have left."""
 
     @abstractmethod
-    def presign_upload(self, key: str, seconds: int) -> str | None:
-        """An address that takes a PUT, or None if the store has no server of its own."""
+    def presign_upload(self, key: str, seconds: int, size: int | None = None) -> str | None:
+        """An address that takes a PUT, of that size if one is given. None if the store has no server of its own."""
+
+    def exists(self, key: str) -> bool:
+        return self.size(key) is not None
 
     def read(self, key: str, limit: int = -1) -> bytes:
         with self.open(key) as file:

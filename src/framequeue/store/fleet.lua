@@ -20,13 +20,23 @@ function operations.heartbeat()
   return {call('HGET', 'fq:weights', model) or '', backlog(model) + backlog(own)}
 end
 
+-- Gives how long the queue's oldest job has waited, and its oldest live one.
+local function ages(queue)
+  local age, live_age = 0, 0
+  for _, line in ipairs(lines_of(queue)) do
+    local waited = now - (call('ZRANGE', pending(queue, line), 0, 0, 'WITHSCORES')[2] or now)
+    age = math.max(age, waited)
+    if owner_of(line) == 'live' then live_age = math.max(live_age, waited) end
+  end
+  return age, live_age
+end
+
 -- Gives how many jobs are running or backing off, each queue with its backlog and ages, the living workers,
 -- and how many batches need a dispatcher.
 function operations.survey()
   local queues, workers = {}, {}
   for _, queue in ipairs(call('SMEMBERS', 'fq:models')) do
-    local live = call('ZRANGE', pending(queue, 'live'), 0, 0, 'WITHSCORES')[2]
-    queues[#queues + 1] = {queue, backlog(queue), now - (oldest(queue) or now), now - (live or now)}
+    queues[#queues + 1] = {queue, backlog(queue), ages(queue)}
   end
   for _, worker in ipairs(call('ZRANGEBYSCORE', 'fq:heartbeats', now + 1, '+inf')) do
     workers[#workers + 1] = call('HGET', 'fq:workers', worker)

@@ -1,11 +1,13 @@
-"""The job records in Redis. `records.lua` holds the key layout and every transition."""
+"""The job records in Redis. `records.lua` and `claims.lua` hold the key layout and every transition."""
 
 import secrets
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -21,7 +23,7 @@ from framequeue.settings import Settings
 from framequeue.store.fitness import unfitness
 
 SOCKET_TIMEOUT = 5
-SCRIPT = ("records.lua", "batches.lua", "fleet.lua", "webhooks.lua", "retention.lua", "dispatch.lua")
+SCRIPT = ("records.lua", "claims.lua", "batches.lua", "fleet.lua", "webhooks.lua", "retention.lua", "dispatch.lua")
 # Only these are refused when Redis is full. The rest must go on, or nothing would ever be finished and freed.
 ADMISSIONS = ("submit", "create_batch")
 FORMAT = 1
@@ -35,7 +37,9 @@ QUIET_SECONDS, RECONNECT_SECONDS = 3, 0.25
 
 Record = dict[str, bytes]
 Channel = Literal["fq:finished", "fq:deliveries", "fq:batches"]
-Ending = Literal["succeeded", "stored", "failed", "retry", "suspected", "crashed_decoder", "crashed_model", "released"]
+Ending = Literal[
+    "succeeded", "stored", "failed", "retry", "postponed", "suspected", "crashed_decoder", "crashed_model", "released"
+]
 
 
 class NewJob(NamedTuple):
@@ -56,6 +60,9 @@ class NewJob(NamedTuple):
     max_queued: int = 2**53
     webhook: str = ""
     service_url: str = ""  # Where its webhook's receiver can fetch a large result.
+    stored_bytes: int = 0  # Of the files in `blobs`.
+    max_stored_bytes: int = 2**53
+    origin: str = ""  # The kind of place that its files come from.
 
     def as_queued(self, created: int) -> Record:
         """The fields of its new record that a client is shown."""
@@ -72,6 +79,8 @@ class Claim(NamedTuple):
     spec: bytes
     lane: str  # "live", "bulk", or the id of its batch.
     waited: float = 0  # Seconds since it was submitted.
+    line: str = ""  # Where it waited, with the jobs of its lane and key that have the same origin.
+    key: str = OPERATOR
 
     @property
     def live(self) -> bool:
@@ -86,6 +95,26 @@ class Claimed(NamedTuple):
     claims: list[Claim]
     room_needed: int  # For the next job; 0 when the queue is empty.
     wake_another: list[str]  # The queues that have jobs left, and no wake-up waiting.
+
+
+class Passed(NamedTuple):
+    """What a claim takes no jobs from."""
+
+    lines: frozenset[str] = frozenset()
+    keys: frozenset[str] = frozenset()
+
+
+NONE_PASSED = Passed()
+_new_token = partial(secrets.token_hex, 8)
+
+
+@dataclass(frozen=True)
+class _Claimer:
+    """The next claim of one process on one model. It is sent as it is until it is known to have had jobs."""
+
+    name: str = field(default_factory=_new_token)
+    number: int = 1
+    token: str = field(default_factory=_new_token)
 
 
 @dataclass(frozen=True)
@@ -120,6 +149,11 @@ def fault_of(error: bytes | None) -> JobError:
 
 def key_reused() -> JobError:
     return JobError("idempotency_key_reused", "this Idempotency-Key was used with a different request")
+
+
+def too_many_bytes(limit: int) -> JobError:
+    advice = "delete some jobs, or wait for old jobs and uploads to go"
+    return JobError("too_many_bytes", f"this key may keep {limit} bytes in the store (max_stored_bytes); {advice}")
 
 
 def key_of(record: Record) -> str:
@@ -160,6 +194,8 @@ class Records:
         self._lease = microseconds(settings.lease_seconds)
         self._backoff = microseconds(settings.retry_seconds)
         self._may_forget = settings.redis_may_forget
+        self._claimers: defaultdict[str, _Claimer] = defaultdict(_Claimer)
+        self._claiming = threading.Lock()
         self._is_fit = False
         with suppress(redis.ConnectionError, redis.TimeoutError):  # Then it is checked when it first answers.
             self._check_fitness()
@@ -176,19 +212,34 @@ class Records:
         return (self._admitting_script if arguments[0] in ADMISSIONS else self._script)(args=arguments)
 
     def submit(self, jobs: Sequence[NewJob]) -> tuple[list[str], list[str], int]:
-        """The id that stands for each job (or "reused", or "full"), the models to wake, and the time if it is known."""
+        """The id that stands for each job (or a word of refusal), the models to wake, and the time if it is known."""
         ids, asleep, created = self.run("submit", *(value for job in jobs for value in job))
         return names(ids), names(asleep), created
 
     def claim(
-        self, model: str, room: int, window: int, spare: int = 0, hardware: str | None = None, weights: str = ""
+        self,
+        model: str,
+        room: int,
+        window: int,
+        spare: int = 0,
+        hardware: str | None = None,
+        weights: str = "",
+        passed: Passed = NONE_PASSED,
     ) -> Claimed:
-        """Gives nothing to weights other than those that the model's workers have announced."""
-        token, own = secrets.token_hex(8), queue_of(model, hardware)
-        jobs, needed, wake = self.run("claim", model, token, self._lease, room, window, spare, own, weights)
+        """Gives nothing to weights other than those that the model's workers have announced.
+
+        After an error, the next call for the model gives the jobs that the failed one had taken, whatever its room.
+        """
+        with self._claiming:
+            claimer = self._claimers[model]
+            token, own = claimer.token, queue_of(model, hardware)
+            terms = (self._lease, room, window, spare, own, weights, *map(" ".join, passed))
+            jobs, needed, wake, used_up = self.run("claim", model, claimer.name, claimer.number, token, *terms)
+            if used_up:
+                self._claimers[model] = _Claimer(claimer.name, claimer.number + 1)
         claims = [
-            Claim(id.decode(), token, cost, task.decode(), spec, lane.decode(), waited / 1e6)
-            for id, cost, task, spec, lane, waited in jobs
+            Claim(id.decode(), token, cost, task.decode(), spec, lane.decode(), waited / 1e6, *names(owners))
+            for id, cost, task, spec, lane, waited, *owners in jobs
         ]
         return Claimed(claims, needed, names(wake))
 
@@ -200,9 +251,7 @@ class Records:
     def save_pieces(self, claim: Claim, results: dict[int, bytes], cost: int, timings: dict[str, float]) -> str:
         """Gives "go", "share" or "stop"."""
         pairs = (value for pair in results.items() for value in pair)
-        return str(
-            self.run("save_pieces", claim.id, claim.token, cost, "timings", orjson.dumps(timings), *pairs).decode()
-        )
+        return str(self.run("save_pieces", claim.id, claim.token, cost, orjson.dumps(timings), *pairs).decode())
 
     def saved_pieces(self, id: str) -> tuple[dict[int, bytes], dict[str, float]]:
         """The results and timings that earlier attempts have left."""
@@ -211,7 +260,7 @@ class Records:
         return {int(part): result for part, result in saved.items()}, timings
 
     def commit(self, outcomes: Sequence[Outcome]) -> list[str]:
-        """Ends the attempts whose claims still hold. Gives the stored results that no job points to."""
+        """Ends the attempts whose claims still hold. Gives the stored results that no job in Redis points to."""
         rows = ((x.claim.id, x.claim.token, x.ending, x.body, orjson.dumps(x.timings)) for x in outcomes)
         pointers = self.run("commit", self._backoff, *(value for row in rows for value in row))
         pairs = zip(outcomes, pointers, strict=True)
@@ -233,6 +282,13 @@ class Records:
     def sweep(self, *, calm: float = 0) -> list[str]:
         """Lapsed leases are reaped only once Redis has taken sweeps for `calm` seconds, with no gap as long."""
         return names(self.run("sweep", microseconds(calm)))
+
+    def is_new_store(self, url: str) -> bool:
+        """Whether no role has ever seen a store there, and no job may be waiting for one."""
+        return not (self.redis.sismember("fq:stores", url) or any(map(int, self.redis.hvals("fq:unfinished"))))
+
+    def note_store(self, url: str) -> None:
+        self.redis.sadd("fq:stores", url)
 
     def remember(self, name: str, value: str, seconds: int) -> str:
         """Keeps a value for a while, unless the name already has one. Gives the one that stands."""

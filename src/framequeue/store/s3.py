@@ -14,8 +14,9 @@ from botocore.handlers import add_expect_header
 from pydantic import SecretStr
 
 from framequeue.jobs.errors import JobError, PassingError
+from framequeue.jobs.wording import without_secrets_in
 from framequeue.settings import Settings
-from framequeue.store.blobs import OWN_NAME, Blobs, Changed, Writer, check_size
+from framequeue.store.blobs import OWN_NAME, Blobs, Changed, StoreAway, Writer, check_size
 from framequeue.store.ranges import RangedFile
 
 PASSING_CODES = {"RequestTimeout", "SlowDown", "ExpiredToken", "RequestTimeTooSkewed"}
@@ -67,23 +68,27 @@ def input_client(settings: Settings) -> Any:
 
 @contextmanager
 def s3_faults(what: str, *, ours: bool) -> Iterator[None]:
-    """A refusal by our own store is never the job's fault, so it counts as passing."""
+    """A refusal by our own store is never the job's fault. Only its word that a key does not exist is final."""
+    passing, what = StoreAway if ours else PassingError, without_secrets_in(what)
     try:
         yield
     except ClientError as error:
         status = error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
         code = error.response.get("Error", {}).get("Code", status)
-        if code in ("NoSuchKey", "404") or (status == 404 and not ours):
+        if code == "NoSuchKey" or (status == 404 and not ours):
             raise JobError("input_not_found", f"{what} does not exist ({code})") from error
         if status == 412 or code == "ConditionalRequestConflict":
             raise Changed.of(what) from error
         if ours or status >= 500 or status == 429 or code in PASSING_CODES:
-            raise PassingError("storage_unavailable", f"S3 answered {code} for {what}") from error
+            raise passing("storage_unavailable", f"S3 answered {code} for {what}") from error
         raise JobError("input_refused", f"S3 answered {code} for {what}") from error
     except (BotoCoreError, OSError) as error:
+        cause = without_secrets_in(str(error))  # It may quote the endpoint's address.
+        if isinstance(error, ParamValidationError):  # It quotes the bucket's name, with any password before it.
+            cause = "S3 takes no such name of a bucket or key"
         if isinstance(error, ParamValidationError | NoCredentialsError) and not ours:
-            raise JobError("input_refused", f"cannot read {what}: {error}") from error
-        raise PassingError("storage_unavailable", f"S3 failed for {what}: {error}") from error
+            raise JobError("input_refused", f"cannot read {what}: {cause}") from error
+        raise passing("storage_unavailable", f"S3 failed for {what}: {cause}") from error
 
 
 def etag(reply: dict[str, Any]) -> str:
@@ -167,15 +172,18 @@ class S3Blobs(Blobs):
     def open(self, key: str) -> BinaryIO:
         return open_object(self._client, self._bucket, self._prefix + key, self._limit, ours=True)[0]
 
-    def exists(self, key: str) -> bool:
-        try:
-            with s3_faults(key, ours=True):
-                self._client.head_object(**self._place(key))
-        except PassingError:
-            raise
-        except JobError:
-            return False
-        return True
+    def size(self, key: str) -> int | None:
+        with s3_faults(key, ours=True), suppress(self._client.exceptions.NoSuchKey):
+            try:
+                reply = self._client.head_object(**self._place(key))
+            except ClientError as error:
+                if error.response["ResponseMetadata"].get("HTTPStatusCode") != 404:
+                    raise
+                # A HEAD's answer does not say whether it is the key or the whole bucket that is missing.
+                reply = self._client.get_object(**self._place(key))
+                reply["Body"].close()
+            return int(reply["ContentLength"])
+        return None
 
     def delete(self, key: str) -> None:
         with s3_faults(key, ours=True):
@@ -197,6 +205,7 @@ class S3Blobs(Blobs):
             if OWN_NAME.fullmatch(key) and "Initiated" in entry and entry["Initiated"].timestamp() < before:
                 S3Writer(self._client, self._place(key) | {"UploadId": entry["UploadId"]}).abort()
 
-    def presign_upload(self, key: str, seconds: int) -> str:
+    def presign_upload(self, key: str, seconds: int, size: int | None = None) -> str:
+        signed = self._place(key) | ({} if size is None else {"ContentLength": size})
         with s3_faults(key, ours=True):
-            return str(self._signer.generate_presigned_url("put_object", self._place(key), ExpiresIn=seconds))
+            return str(self._signer.generate_presigned_url("put_object", signed, ExpiresIn=seconds))

@@ -3,14 +3,12 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
-
-import httpx
 
 from framequeue.jobs.errors import JobError, PassingError, SetupError
 from framequeue.jobs.keys import OPERATOR, Key
@@ -18,13 +16,14 @@ from framequeue.settings import Settings
 from framequeue.store.blobs import Blobs
 from framequeue.store.folder import FolderBlobs
 from framequeue.store.grants import Grants
-from framequeue.store.web import Web
+from framequeue.store.web import Web, parse_address
 
 # Only the service writes these three; `Sources.check` refuses them from a caller.
 STORED = "stored://"  # A file that came with its job.
 OWNED = "owned:"  # Before a file address that the data folder's owner gave, which needs no --allow.
 PINNED = "pinned:"  # Then an ETag, a space and an S3 address: that version or none.
 UPLOAD = "upload://"
+ORIGINS = {"web": {"http", "https"}, "bucket": {"s3"}, "folder": {"file", "owned"}, "store": {"stored", "upload"}}
 
 
 def bucket_and_key(url: str) -> tuple[str, str]:
@@ -55,6 +54,7 @@ def upload_key(url: str) -> str:
 
 
 def open_blobs(settings: Settings) -> Blobs:
+    """Makes nothing. `Queue` sets a new store up."""
     url = settings.storage_url
     if url and scheme(url) == "s3":
         from framequeue.store.s3 import S3Blobs  # boto3 is slow to import, and a folder does not need it.
@@ -68,6 +68,12 @@ def open_blobs(settings: Settings) -> Blobs:
             "the address of an S3 server goes in FRAMEQUEUE_S3_ENDPOINT_URL"
         )
     return FolderBlobs(Path(url).expanduser() if url else settings.data / "blobs")
+
+
+def origin(urls: Iterable[str]) -> str:
+    """The least dependable kind of place among those that a job's files come from, or "" if it has none."""
+    schemes = set(map(scheme, urls))
+    return next((name for name, its_schemes in ORIGINS.items() if schemes & its_schemes), "") if schemes else ""
 
 
 def as_owner(url: str, owner: bool) -> str:
@@ -104,12 +110,7 @@ class Sources:
                     raise JobError("invalid_input", "an S3 address is s3://BUCKET/KEY")
                 self.grants.check(url)
             case "http" | "https":
-                try:
-                    host = httpx.URL(url).host
-                except (httpx.InvalidURL, ValueError) as error:
-                    raise JobError("invalid_input", f"the address is not valid: {error}") from error
-                if not host:
-                    raise JobError("invalid_input", "the address has no host")
+                parse_address(url)
             case "file":
                 self._allowed_file(as_owner(url, owner))
             case "upload":

@@ -1,5 +1,6 @@
 """Downloads from addresses that callers supply, without letting them reach the operator's own network."""
 
+import re
 import socket
 import tempfile
 import time
@@ -21,6 +22,16 @@ GRACE_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 20_000
 T = TypeVar("T")
 
 
+def parse_address(address: str) -> httpx.URL:
+    try:
+        url = httpx.URL(address)
+        if not url.host:
+            raise JobError("invalid_input", "the address has no host")
+    except (httpx.InvalidURL, ValueError) as error:
+        raise JobError("invalid_input", f"the address is not valid: {_unquoted(error)}") from None
+    return url
+
+
 def permitted_addresses(host: str, allowed: Sequence[Network]) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
@@ -33,10 +44,15 @@ def permitted_addresses(host: str, allowed: Sequence[Network]) -> list[str]:
     return addresses
 
 
+def _unquoted(error: Exception) -> str:
+    """Its message up to what it quotes, which may be part of an address's password or signature."""
+    return re.split(r"""[:,]? \(?(?:bytearray\()?b?['"]""", str(error))[0] or type(error).__name__
+
+
 def _check_status(response: httpx.Response, host: str) -> None:
     status = response.status_code
     if status != 200:
-        message = f"{host} answered {status} {response.reason_phrase}"
+        message = f"{host} answered {status} {httpx.codes.get_reason_phrase(status)}"
         if status >= 500 or status in (408, 429):
             raise PassingError("input_unreachable", message)
         raise JobError("input_not_found" if status in (404, 410) else "input_refused", message)
@@ -59,7 +75,7 @@ class Web:
 
     def _follow(self, address: str, use: Callable[[httpx.Response, str], T]) -> T:
         """Messages name the host only, since the rest of an address may be a signature."""
-        url = httpx.URL(address)
+        url = parse_address(address)
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 with closing(self._get(url)) as response:
@@ -68,9 +84,11 @@ class Web:
                         return use(response, url.host)
                     url = url.join(response.headers["location"])
         except (httpx.InvalidURL, httpx.DecodingError) as error:
-            raise JobError("input_refused", f"{url.host} sent an answer that is not usable: {error}") from error
+            raise JobError(
+                "input_refused", f"{url.host} sent an answer that is not usable: {_unquoted(error)}"
+            ) from error
         except (httpx.TransportError, OSError) as error:
-            raise PassingError("input_unreachable", f"cannot download from {url.host}: {error!r}") from error
+            raise PassingError("input_unreachable", f"cannot download from {url.host}: {_unquoted(error)}") from error
         raise JobError("input_refused", f"{url.host} redirects more than {MAX_REDIRECTS} times")
 
     def _get(self, url: httpx.URL) -> httpx.Response:

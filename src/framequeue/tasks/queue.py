@@ -4,9 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from redis import RedisError
+from redis.exceptions import OutOfMemoryError
 
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.keys import Key
@@ -15,7 +17,7 @@ from framequeue.store.batches import Batches
 from framequeue.store.fleet import Fleet
 from framequeue.store.jobs import Jobs
 from framequeue.store.keys import Keys
-from framequeue.store.records import NewJob, Record, Records, key_reused
+from framequeue.store.records import NewJob, Record, Records, key_reused, too_many_bytes
 from framequeue.store.sources import Sources, open_blobs
 from framequeue.store.webhooks import Webhooks
 from framequeue.tasks.app import DRAIN, celery_app, queue_name
@@ -34,6 +36,8 @@ def _answer(job: NewJob, id: str, created: int) -> Accepted | JobError:
     if id == "full":
         message = f"this key may have {job.max_queued} unfinished jobs (max_queued); wait for some to end"
         return JobError("too_many_jobs", message)
+    if id == "no_room":
+        return too_many_bytes(job.max_stored_bytes)
     return Accepted(id, job.as_queued(created) if created and id == job.id else None)
 
 
@@ -52,9 +56,22 @@ class Queue:
         self.tick_seconds = min(1, settings.lease_seconds / 5)
         self.rest_seconds = 2 * self.tick_seconds  # Between looks for what is seldom there.
         self.swept_at = time.monotonic()
+        self._knows_store = False
+        self.blobs.set_up(is_new=False)
+        with suppress(RedisError):  # Then it is done before the first job, or at the first sweep.
+            self._meet_store()
+
+    def _meet_store(self) -> None:
+        """An empty mount point looks like a new store, so Redis remembers where there has been one."""
+        if not self._knows_store:
+            if self.blobs.set_up(is_new=self.records.is_new_store(self.blobs.url)):
+                with suppress(OutOfMemoryError):  # A full Redis must still be drained.
+                    self.records.note_store(self.blobs.url)
+            self._knows_store = True
 
     def submit(self, jobs: Sequence[NewJob]) -> list[Accepted | Exception]:
         """In one write. Each is accepted, or else refused with a `JobError`."""
+        self._meet_store()
         ids, asleep, created = self.records.submit(jobs)
         self.wake(asleep)
         return [_answer(job, id, created) for job, id in zip(jobs, ids, strict=True)]
@@ -74,6 +91,7 @@ class Queue:
         """Expires, retries and reaps jobs, and makes up for lost wake-ups. Any number of these may run."""
         while not stop.wait(self.tick_seconds):
             try:
+                self._meet_store()
                 asleep = self.records.sweep(calm=self._lease_seconds / 2)
             except RedisError:
                 continue

@@ -14,7 +14,7 @@ from framequeue.jobs.request import Input, JobRequest
 from framequeue.jobs.workers import queue_of
 from framequeue.models import Params
 from framequeue.store.records import NewJob, microseconds
-from framequeue.store.sources import STORED
+from framequeue.store.sources import STORED, origin
 
 MAX_RECORD_BYTES = 2**20
 
@@ -65,6 +65,7 @@ def new_job(id: str, request: JobRequest, model: str, params: Params, files: lis
         once=once,
         digest=_digest(request, by_url) if once else "",
         webhook=request.webhook or "",
+        origin=origin(url for given in request.inputs for url in given.urls),
     )
 
 

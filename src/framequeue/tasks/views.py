@@ -4,16 +4,23 @@ from typing import Any
 
 import orjson
 
+from framequeue.jobs.wording import without_secrets_in
 from framequeue.jobs.workers import WorkerInfo, why_waiting
 from framequeue.store.records import Record, moment
 
 NO_OUTCOME = b'{"result":null,"media":[]}'
 
 
+def _fault(stored: bytes) -> dict[str, str]:
+    """A model or a library may have quoted an address whole."""
+    fault: dict[str, str] = orjson.loads(stored)
+    return fault | {"message": without_secrets_in(fault["message"])}
+
+
 def _why_waiting(record: Record, workers: list[WorkerInfo]) -> str:
     model = record["model"].decode()
     if "setback" in record:
-        return f"it will be tried again after a fault: {orjson.loads(record['setback'])['message']}"
+        return f"it will be tried again after a fault: {_fault(record['setback'])['message']}"
     hardware = record.get("queue", b"").decode().partition("@")[2]
     return why_waiting(model, workers, hardware or None) or f"it is in the queue of {model}"
 
@@ -28,7 +35,7 @@ def summary(id: str, record: Record, workers: list[WorkerInfo]) -> dict[str, Any
         "id": id,
         **{name: record[name].decode() for name in ("task", "model", "status", "priority")},
         "waiting": _why_waiting(record, workers) if record["status"] == b"queued" else None,
-        "error": orjson.Fragment(record.get("error", b"null")),
+        "error": _fault(record["error"]) if "error" in record else None,
         "metadata": orjson.Fragment(record["metadata"]),
         "attempts": int(record["attempts"]),
         "timings": timings,

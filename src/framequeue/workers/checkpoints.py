@@ -7,6 +7,7 @@ from contextlib import suppress
 from redis import RedisError
 
 from framequeue.store.records import Records
+from framequeue.threads import ThreadGroup
 from framequeue.workers.attempt import Attempt, Piece
 from framequeue.workers.grouping import Grouper
 
@@ -15,10 +16,10 @@ TURN_PER_OPENING = 10
 
 
 class Checkpoints:
-    def __init__(self, records: Records, shortest_turn: float) -> None:
+    def __init__(self, records: Records, shortest_turn: float, parts: ThreadGroup) -> None:
         self._records = records
         self._shortest_turn = shortest_turn
-        self._pieces: Grouper[Piece] = Grouper(self._save)
+        self._pieces: Grouper[Piece] = Grouper(self._save, parts)
 
     def restore(self, attempt: Attempt) -> None:
         if attempt.resumable:

@@ -1,10 +1,11 @@
 """A pool of decoder processes. One that crashes or hangs is dropped, and the next job starts another."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from queue import SimpleQueue
 
 from framequeue.workers.child import DECODER_PROCESS, Child
+from framequeue.workers.lending import Waiting
 
 
 class _Places:
@@ -27,15 +28,31 @@ class Decoders:
         self.size = size
         # Long videos keep their decoders, so bulk work leaves one for live jobs.
         self._places, self._bulk_places = _Places(size + 1), _Places(size)
+        self._remote_places: dict[tuple[str, bool], _Places] = {}
         self._idle = [Child(DECODER_PROCESS)]  # Started now, so that the first job finds it warm.
 
     @contextmanager
     def borrow(self, *, live: bool) -> Iterator[Child]:
-        with nullcontext() if live else self._bulk_places, self._places:
-            decoder = self._take()
-            try:
-                yield decoder
-            finally:
+        with nullcontext() if live else self._bulk_places, self._places, self._decoder() as decoder:
+            yield decoder
+
+    @contextmanager
+    def borrow_for_remote_file(self, key: str, waiting: Waiting, *, live: bool) -> Iterator[Child]:
+        """A decoder stands still whenever the file's bucket does, so each key has places of its own for these."""
+        with ExitStack() as held:
+            with waiting():
+                held.enter_context(self._remote_places.setdefault((key, live), _Places(self.size)))
+            yield held.enter_context(self._decoder())
+
+    @contextmanager
+    def _decoder(self) -> Iterator[Child]:
+        decoder = self._take()
+        try:
+            yield decoder
+        finally:
+            if len(self._idle) > 2 * self.size:
+                decoder.close()
+            else:
                 self._idle.append(decoder)
 
     def _take(self) -> Child:

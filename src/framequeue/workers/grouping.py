@@ -1,9 +1,10 @@
 """Group commit: writes that arrive while one sync is under way share the next."""
 
 import queue
-import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from framequeue.threads import ThreadGroup
 
 Item = TypeVar("Item")
 LARGEST_GROUP = 512
@@ -12,10 +13,10 @@ LARGEST_GROUP = 512
 class Grouper(Generic[Item]):
     """Calls `handle` in a thread with whatever has been added. It never waits for a group to fill."""
 
-    def __init__(self, handle: Callable[[list[Item]], None]) -> None:
+    def __init__(self, handle: Callable[[list[Item]], None], parts: ThreadGroup) -> None:
         self._handle = handle
         self._items: queue.SimpleQueue[list[Item]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="grouper", daemon=True).start()
+        parts.start(self._run)
 
     def add(self, *items: Item) -> None:
         self._items.put(list(items))

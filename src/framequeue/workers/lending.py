@@ -8,7 +8,7 @@ import stat
 import struct
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import BinaryIO, cast
 
 from framequeue.store.ranges import RangedFile, Seekable
@@ -16,11 +16,14 @@ from framequeue.store.ranges import RangedFile, Seekable
 NUMBERS = struct.Struct("QQ")
 BUFFER_BYTES = 2**17
 
+Waiting = Callable[[], AbstractContextManager[None]]
+
 
 class Loan:
-    """The worker's end. `file` goes to the decoder in place of the real one."""
+    """The worker's end. `file` goes to the decoder in place of the real one. Each read is made within `waiting`."""
 
-    def __init__(self, remote: RangedFile) -> None:
+    def __init__(self, remote: RangedFile, waiting: Waiting = nullcontext) -> None:
+        self._waiting = waiting
         self._remote = remote
         self._link, theirs = socket.socketpair()
         self.file: BinaryIO = os.fdopen(theirs.detach(), "rb")
@@ -52,7 +55,9 @@ class Loan:
         try:
             self._link.sendall(NUMBERS.pack(0, self._remote.size))
             while request := self._link.recv(NUMBERS.size, socket.MSG_WAITALL):
-                self._link.sendall(self._remote.read_at(*NUMBERS.unpack(request)))
+                with self._waiting():
+                    data = self._remote.read_at(*NUMBERS.unpack(request))
+                self._link.sendall(data)
         except Exception as error:
             self._fault = error
             self._hang_up()

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 
 from pydantic import ValidationError
@@ -13,10 +14,11 @@ from framequeue.jobs.errors import JobError, PassingError, explain
 from framequeue.jobs.workers import hardware_of
 from framequeue.models import Unfinished
 from framequeue.store.drafts import DraftSender
-from framequeue.store.records import Claim, Ending, Outcome, failure
+from framequeue.store.records import NONE_PASSED, Claim, Claimed, Ending, Outcome, Passed, failure
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import model_class
 from framequeue.tasks.submission import Spec
+from framequeue.threads import ThreadGroup
 from framequeue.workers.attempt import Attempt, Piece
 from framequeue.workers.checkpoints import Checkpoints
 from framequeue.workers.child import ChildDied
@@ -25,6 +27,7 @@ from framequeue.workers.reader import Reader, text_piece
 from framequeue.workers.ready import Ready
 from framequeue.workers.resident import Resident
 from framequeue.workers.threads import Threads
+from framequeue.workers.waits import PATIENCE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,14 @@ TURN_TICKS = 30  # How long a batch's video may keep its place while other work 
 
 class Pipeline:
     def __init__(
-        self, entry: Entry, queue: Queue, ledger: Ledger, reader: Reader, model: Resident, drafts: DraftSender
+        self,
+        entry: Entry,
+        queue: Queue,
+        ledger: Ledger,
+        reader: Reader,
+        model: Resident,
+        drafts: DraftSender,
+        parts: ThreadGroup,
     ) -> None:
         self._entry = entry
         self._tasks = model_class(entry).tasks
@@ -45,12 +55,13 @@ class Pipeline:
         self._drafts = drafts
         self._ready = Ready(entry.batch_size)
         self._readers = Threads()
-        self._checkpoints = Checkpoints(queue.records, TURN_TICKS * queue.tick_seconds)
+        self._checkpoints = Checkpoints(queue.records, TURN_TICKS * queue.tick_seconds, parts)
         self._endings: list[tuple[Attempt, Ending, bytes]] = []
         self._used: list[Piece] = []
         self._draining = threading.Lock()
         self._claiming = threading.Lock()
         self._closed = False
+        self._in_doubt = False  # Whether the last claim had no reply.
 
     def drain(self) -> None:
         """The Celery task: claims until the queue is empty. It does not wait for the last jobs to finish."""
@@ -58,31 +69,42 @@ class Pipeline:
             self._claim_all()
 
     def _claim_all(self) -> None:
-        ledger, hardware = self._ledger, hardware_of(self._entry.device)
+        ledger = self._ledger
         while True:
             try:
                 with self._claiming:
                     if self._closed:
                         return
-                    claimed = self._queue.records.claim(
-                        self._entry.name, ledger.room, ledger.window, ledger.spare, hardware, self._model.weights
-                    )
-                    self._start(claimed.claims)
-            except RedisError as error:
+                    passed = ledger.set_aside()
+                    claimed = self._claim(ledger.room, ledger.spare, passed)
+            except RedisError as error:  # It may have taken jobs all the same, which only the next claim can tell.
                 log.warning("cannot claim yet: %s", error)
-                return
+                time.sleep(self._queue.tick_seconds / 4)
+                continue
             self._queue.wake(claimed.wake_another)
             if not claimed.room_needed:
                 return
-            # Not for ever: a cheaper job may come to the front, or a live one that can use the spare room.
+            # Not for ever: a cheaper job may come to the front, or a live one that can use the spare room,
+            # and a job that waits for a file may have to give its room up.
             if ledger.spare:  # Bulk work is claimed in gulps, since each claim costs a sync.
                 ledger.wait_for_room(max(claimed.room_needed, ledger.window // 4), POLL_SECONDS)
             else:
-                ledger.wait_for_room(claimed.room_needed, self._queue.tick_seconds)
+                ledger.wait_for_room(claimed.room_needed, PATIENCE_SECONDS)
+
+    def _claim(self, room: int, spare: int, passed: Passed = NONE_PASSED) -> Claimed:
+        entry, self._in_doubt = self._entry, True
+        claimed = self._queue.records.claim(
+            entry.name, room, self._ledger.window, spare, hardware_of(entry.device), self._model.weights, passed
+        )
+        self._in_doubt = False
+        self._start(claimed.claims)
+        return claimed
 
     def stop_claiming(self) -> None:
-        with self._claiming:
+        with self._claiming, suppress(RedisError):
             self._closed = True
+            if self._in_doubt:
+                self._claim(0, 0)
 
     def _start(self, claims: list[Claim]) -> None:
         attempts = [attempt for claim in claims if (attempt := self._attempt(claim))]
@@ -102,7 +124,8 @@ class Pipeline:
         except Exception as error:  # The catalog has changed since the job was checked.
             cause = explain(error, "params") if isinstance(error, ValidationError) else repr(error)
             refusal = JobError("invalid_params", f"this worker's model does not take the job: {cause}")
-            self._queue.records.commit([Outcome(claim, *failed(refusal))])
+            with suppress(RedisError):  # The claim's other jobs must still start.
+                self._queue.records.commit([Outcome(claim, *failed(refusal))])
             return None
 
     def _read(self, attempt: Attempt) -> None:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
@@ -64,7 +64,16 @@ def text_piece(attempt: Attempt) -> Piece | None:
 
 
 class Reader:
-    def __init__(self, sources: Sources, decoders: Decoders, model: Loaded, exact: bool, timeout: float) -> None:
+    def __init__(
+        self,
+        sources: Sources,
+        decoders: Decoders,
+        model: Loaded,
+        exact: bool,
+        timeout: float,
+        waiting: Callable[[Attempt], AbstractContextManager[None]],
+    ) -> None:
+        self._waiting = waiting
         self._sources = sources
         self._decoders = decoders
         self._at_once = min(FILES_A_DECODER * decoders.size, MOST_FILES)
@@ -158,14 +167,18 @@ class Reader:
     def _read_file(self, attempt: Attempt, url: str, order: Order, held: ExitStack, memory: BinaryIO) -> Read:
         if attempt.ended:
             raise JobError("canceled", "the job is no longer this worker's")
-        began = time.perf_counter()
+        began, claim, waiting = time.perf_counter(), attempt.claim, partial(self._waiting, attempt)
         with ExitStack() as borrowed:
-            file = borrowed.enter_context(self._sources.open(url))
+            with waiting():
+                file = borrowed.enter_context(self._sources.open(url))
             remote: object = file
-            loan = borrowed.enter_context(closing(Loan(remote))) if isinstance(remote, RangedFile) else None
+            loan = borrowed.enter_context(closing(Loan(remote, waiting))) if isinstance(remote, RangedFile) else None
             fetched = time.perf_counter() - began
             attempt.spent("fetch", fetched)
-            decoder = borrowed.enter_context(self._decoders.borrow(live=attempt.claim.live))
+            borrow = (
+                partial(self._decoders.borrow_for_remote_file, claim.key, waiting) if loan else self._decoders.borrow
+            )
+            decoder = borrowed.enter_context(borrow(live=claim.live))
             ask, began = partial(self._call, attempt, decoder, loan), time.perf_counter()
             decoded: Decoded = ask("read", order, files=[loan.file if loan else file, memory])
             if not decoded.segments:

@@ -3,11 +3,11 @@
 import logging
 import math
 import os
+import resource
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from kombu import Queue as WakeUps
@@ -22,6 +22,7 @@ from framequeue.settings import Settings
 from framequeue.store.drafts import DraftSender
 from framequeue.tasks.app import DRAIN, queue_name
 from framequeue.tasks.queue import Queue
+from framequeue.threads import ThreadGroup
 from framequeue.workers.announcer import Announcer
 from framequeue.workers.child import Child
 from framequeue.workers.decoders import Decoders
@@ -44,9 +45,12 @@ class Worker:
         self._info = WorkerInfo(id=id, model=entry.name, device=entry.device, revision=entry.revision)
         self._queues = [entry.name, queue_of(entry.name, hardware_of(entry.device))]
         self._queue = Queue(settings)
+        with suppress(ValueError, OSError):  # Downloads take descriptors, and the usual limit is only 1,024.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._parts = ThreadGroup(self._part_ended)
         meter = Meter(self._info)
         # One batch in the model, and the next being fetched and decoded.
-        self._ledger = Ledger(self._queue, window=2 * entry.batch_size, committed=meter.count)
+        self._ledger = Ledger(self._queue, self._parts, window=2 * entry.batch_size, committed=meter.count)
         self._model = Resident(entry, settings, self._info, model_process)
         self._announcer = Announcer(self._info, settings, self._queue, self._ledger, self._model, meter)
         self._pipeline: Pipeline | None = None
@@ -62,35 +66,27 @@ class Worker:
 
     def run(self) -> None:
         """Returns after `stop`. Raises if a part fails, once the jobs in hand are back in the queue."""
-        keeper = self._start(self._keep)
-        self._start(lambda: self._queue.sweep_until(self._stopped))
-        self._start(self._work)
+        keeper = self._parts.start(self._keep)
+        self._parts.start(lambda: self._queue.sweep_until(self._stopped))
+        self._parts.start(self._work)
         self._stopping.wait()
         if self._pipeline:
             self._pipeline.stop_claiming()
         if self._ledger.attempts:
             log.info("stopping, with %d jobs in hand", len(self._ledger.attempts))
-        while self._ledger.room < self._ledger.window and (left := self._deadline - time.monotonic()) > 0:
-            self._ledger.wait_for_room(self._ledger.window, min(left, self._queue.tick_seconds))
+        while (left := self._deadline - time.monotonic()) > 0:
+            if self._ledger.wait_until_idle(min(left, self._queue.tick_seconds)):
+                break
         self._ledger.hand_back(STOP_PATIENCE_SECONDS)
         self._stopped.set()
         keeper.join(STOP_PATIENCE_SECONDS)
         if self._fault:
             raise self._fault
 
-    def _start(self, part: Callable[[], None]) -> threading.Thread:
-        """A worker with a part missing would hold jobs and do nothing, so the end of any part ends it all."""
-
-        def run() -> None:
-            try:
-                part()
-            except BaseException as error:
-                self._fail(error)
-            self.stop()
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        return thread
+    def _part_ended(self) -> None:
+        if self._parts.fault:
+            self._fail(self._parts.fault)
+        self.stop()
 
     def _fail(self, error: BaseException) -> None:
         self._fault = self._fault or error
@@ -102,13 +98,15 @@ class Worker:
         entry, settings, model = self._entry, self._settings, self._model
         decoders = Decoders(cores() + 1)
         exact = entry.precision == "exact"
-        reader = Reader(self._queue.sources, decoders, model.load(), exact, settings.decode_timeout)
+        reader = Reader(
+            self._queue.sources, decoders, model.load(), exact, settings.decode_timeout, self._ledger.waiting
+        )
         self._announcer.join()
         drafts = DraftSender(settings)
-        self._start(drafts.send_forever)
-        self._pipeline = pipeline = Pipeline(entry, self._queue, self._ledger, reader, model, drafts)
-        self._start(lambda: self._consume(pipeline))
-        self._start(lambda: self._look(pipeline))
+        self._parts.start(drafts.send_forever)
+        self._pipeline = pipeline = Pipeline(entry, self._queue, self._ledger, reader, model, drafts, self._parts)
+        self._parts.start(lambda: self._consume(pipeline))
+        self._parts.start(lambda: self._look(pipeline))
         self._announce()
         pipeline.run_batches()
 
@@ -138,8 +136,10 @@ class Worker:
 
     def _look(self, pipeline: Pipeline) -> None:
         """Celery wakes a worker at once, but not while Redis is full, or while it waits to reconnect."""
-        while not self._stopped.wait(self._queue.tick_seconds):
-            if self._announcer.backlog and not self._stopping.is_set():
+        while not self._stopped.is_set():
+            if reopened := self._ledger.reopened.wait(self._queue.tick_seconds):
+                self._ledger.reopened.clear()
+            if (reopened or self._announcer.backlog) and not self._stopping.is_set():
                 pipeline.drain()
 
     def _keep(self) -> None:
