@@ -16,9 +16,10 @@ from statistics import median
 
 from tests.chaos.accounting import account_for_batches, account_for_jobs, count_endings, settle
 from tests.chaos.disks import get_own_mounts, mounted
-from tests.chaos.faults import FAULTS, Faults, schedule
+from tests.chaos.faults import FAULTS, WINDOW, Faults, schedule
 from tests.chaos.load import Load, until, until_ready
 from tests.chaos.proxy import Proxy
+from tests.chaos.redis_proxy import RedisProxy
 from tests.chaos.rig import Rig, Role
 from tests.chaos.witness import EVERY_JOB
 from tests.support.batches import fill
@@ -55,14 +56,19 @@ async def run(options, rig):
     await (proxy := Proxy(s3.port, options.seed)).start()
     rig.use_store(s3, proxy.url)
     rig.roles.append(Role(rig, "worker-spared", "worker", "--model", "spared"))
+    endings = count_endings(rig.start_valkey().settings)
+    redis_proxy = RedisProxy(rig.valkey.url.removeprefix("unix://"), options.seed)
+    rig.values["redis_url"] = redis_proxy.url
     rig.run_roles()
-    endings = count_endings(rig.settings)
     colours = fill(rig.inputs, BATCH_INPUTS)
     async with Load.on(rig.url, options.seed) as load:
+        for name in ("loud", "quiet"):
+            key = {"name": name, "read": [f"s3://{s3.bucket}/hangs"]}
+            load.secrets[name] = (await load.ask("POST", "/v1/keys", json=key)).body["secret"]
         long = load.send(model="spared", hold=True)
         (start, *_) = await until(lambda: rig.journal.runs(long.name), "the long job to start")
         sending = asyncio.create_task(load.keep_sending(options.rate))
-        faults = Faults(rig, load, proxy, random.Random(options.seed))
+        faults = Faults(rig, load, proxy, redis_proxy, random.Random(options.seed))
         batches, brought = await bring_faults(options, rig, load, faults)
         sending.cancel()
         rig.journal.release(EVERY_JOB)
@@ -80,6 +86,8 @@ async def run(options, rig):
     print(f"Redis was heard to end {len(endings)}.")
     print(f"{sum(bool(x.deliveries) for x in tickets)} had webhooks. Answers by status: {dict(load.answers)}.")
     print(f"Runs of a job that lasted {long_seconds:.0f} s: {runs}.")
+    print(f"Lost replies to claims that had taken jobs: {redis_proxy.lost_claims}.")
+    print(f"Of another key's flood, a lone job waited for: {faults.waits}. A worker holds {WINDOW}.")
     for what, seconds in sorted(faults.seconds.items()):
         print(f"Seconds to {what}: median {median(seconds):.1f}, most {max(seconds):.1f}, of {len(seconds)}.")
     for what, cases in broken.items():
@@ -105,7 +113,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     folder, lease = Path(tempfile.mkdtemp(prefix="framequeue-chaos-")), options.lease
     print(f"Seed {options.seed}. The logs are in {folder}, and stay there if the run fails.")
-    rig = Rig(folder, lease_seconds=lease, retry_seconds=lease / 5, webhook_timeout=lease, **HANG_SECONDS)
+    rig = Rig(folder, lease_seconds=lease, retry_seconds=lease / 25, webhook_timeout=lease, **HANG_SECONDS)
     with ExitStack() as stack:
         for disk, megabytes in ((rig.redis_disk, 64 + options.jobs // 200), (rig.scratch, 32)) if has_disks else ():
             stack.enter_context(mounted(disk, megabytes))

@@ -37,7 +37,9 @@ async def _read_again(load):
     async def read():
         nonlocal patience
         for ticket in unread:
-            answer = await load.ask("GET", f"/v1/jobs/{ticket.id}", headers={"Prefer": f"wait={patience}"})
+            answer = await load.ask(
+                "GET", f"/v1/jobs/{ticket.id}", key=ticket.key, headers={"Prefer": f"wait={patience}"}
+            )
             if (job := answer.body).get("finished_at"):
                 ticket.told(job)
             else:
@@ -50,11 +52,13 @@ async def _read_again(load):
 
 async def _copies(load):
     """How many jobs the service lists for each that was sent."""
-    copies, after = Counter(), ""
-    while after is not None:
-        page = (await load.ask("GET", "/v1/jobs", params={"limit": 1000, "after": after})).body
-        copies.update(job["metadata"]["name"] for job in page["jobs"])
-        after = page["next"]
+    copies = Counter()
+    for key in (None, *load.secrets):
+        after = ""
+        while after is not None:
+            page = (await load.ask("GET", "/v1/jobs", key=key, params={"limit": 1000, "after": after})).body
+            copies.update(job["metadata"]["name"] for job in page["jobs"])
+            after = page["next"]
     return copies
 
 

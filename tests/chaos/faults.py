@@ -10,11 +10,14 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from tests.chaos.disks import filled
-from tests.chaos.load import until
+from tests.chaos.load import picture_of, until
 
 RECOVERY_SECONDS = 15
 REFUSAL_SECONDS = 15
 PROBES = 16
+TRIES = 8  # That a passing fault allows a job.
+WINDOW = 64  # Two batches of the model `witness`.
+FLOOD, HANGING = 400, 150
 
 FAULTS = {}
 
@@ -41,10 +44,12 @@ def frozen(pid):
 
 
 class Faults:
-    def __init__(self, rig, load, proxy, chance):
+    def __init__(self, rig, load, proxy, redis_proxy, chance):
+        self._redis_proxy = redis_proxy
         self._rig, self._load, self._proxy, self._chance = rig, load, proxy, chance
         self._journal, self._lease = rig.journal, rig.settings.lease_seconds
         self.seconds = defaultdict(list)  # What was timed, by what it is.
+        self.waits = []  # For each lone job, how many of a flood's jobs its worker ran before it.
         self.overlapping = False
 
     def _a_while(self, leases=1.5):
@@ -82,6 +87,9 @@ class Faults:
         """One that has just done a job, and so is not still loading."""
         run = await self._run(self._load.send("file"), 1)
         return self._chance.choice(self._worker(run).children(module))
+
+    async def _job(self, ticket):
+        return (await self._load.ask("GET", f"/v1/jobs/{ticket.id}", key=ticket.key)).body
 
     def _worker(self, run):
         return next(worker for worker in self._rig.workers if worker.process.pid == run.worker)
@@ -196,6 +204,20 @@ class Faults:
         with filled(self._rig.redis_disk):
             await self._a_while()
 
+    @fault(None)
+    async def lose_redis_replies(self):
+        """No job may be charged for them, so each has one attempt."""
+        tickets, enough = [], self._redis_proxy.lost_claims + PROBES
+        with self._redis_proxy.losing_replies():
+            async with asyncio.timeout(120):
+                while self._redis_proxy.lost_claims < enough:
+                    tickets += [self._load.send() for _ in range(4)]
+                    await asyncio.sleep(0.1)
+            await self._a_while()
+        await self._release(*tickets)
+        charged = [x.name for x in tickets if (await self._job(x))["attempts"] != 1]
+        self._check(not charged, f"lost replies cost {len(charged)} jobs an attempt: {charged[:5]}")
+
     @fault("scratch")
     async def fill_scratch_disk(self):
         with filled(self._rig.scratch):
@@ -222,6 +244,52 @@ class Faults:
     async def store_cuts_connections(self):
         with self._proxy.misbehaving("cut"):
             await self._a_while(0.7)
+
+    @fault(None)
+    async def store_stays_away(self):
+        """For longer than a job's tries can last. Those with files meet a passing fault until it has gone."""
+        tickets = [self._load.send(kind, stumble=True) for kind in ("file", "upload")]
+        await until(lambda: all(ticket.id for ticket in tickets), "jobs with files to be accepted")
+        with self._proxy.misbehaving("away"):
+            tickets.append(self._load.send("large"))
+            await asyncio.sleep(1.25 * 2 ** (TRIES - 1) * self._rig.settings.retry_seconds)
+            for ticket in tickets:
+                async with asyncio.timeout(120):
+                    while (job := await self._job(ticket))["attempts"] <= TRIES and not job["finished_at"]:
+                        await asyncio.sleep(0.2)
+                self._check(not job["finished_at"], f"{ticket.name} did not wait for the store: {job['error']}")
+                self._journal.release(ticket.name)
+        await self._release(*tickets)
+
+    @fault(None)
+    async def another_key_floods_and_hangs(self):
+        """First with jobs whose web server or bucket hangs, then also with jobs that keep every worker full."""
+        load, s3 = self._load, self._rig.s3
+        s3.client.put_object(Bucket=s3.bucket, Key="hangs/a.png", Body=picture_of(0))
+        load.web_is_up.clear()
+        try:
+            with self._proxy.misbehaving("hang"):
+                urls = [f"{load.web_url}/a.png", f"s3://{s3.bucket}/hangs/a.png"] * HANGING
+                hanging = [load.send(key="loud", url=url, followed=False) for url in urls]
+                await until(lambda: all(ticket.id for ticket in hanging), "hanging jobs to be accepted")
+                await self._release(load.send(key="quiet"))
+                tried = [x.name for x in hanging if (await self._job(x))["attempts"] > 1]
+                self._check(not tried, "a lone job ended only after another key's downloads had timed out")
+                await self._flood()
+        finally:
+            load.web_is_up.set()
+
+    async def _flood(self):
+        group, runs = f"flood{len(self.waits)}", self._journal.runs
+        flood = [self._load.send(key="loud", hold=True, group=group, followed=False) for _ in range(FLOOD)]
+        await until(lambda: all(ticket.id for ticket in flood), "a flood of jobs to be accepted")
+        lone = self._load.send(key="quiet")
+        await until(lambda: lone.id, "a lone job to be accepted")
+        self._journal.release(group)
+        its = await self._run(lone, 1)
+        self.waits.append(sum(x.worker == its.worker and x.began < its.began for job in flood for x in runs(job.name)))
+        self._check(self.waits[-1] <= WINDOW, f"a lone job waited for {self.waits[-1]} jobs of another key")
+        await until(lambda: all(runs(ticket.name) for ticket in flood), "the flood to run")
 
 
 def schedule(names, chance, overlap):

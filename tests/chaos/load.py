@@ -1,4 +1,4 @@
-"""A careful client, which keeps everything that it is told about each job, and a receiver of its webhooks."""
+"""A careful client, which keeps all that it is told about each job, and a web server for its pictures and webhooks."""
 
 import asyncio
 import random
@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import aiohttp
@@ -36,6 +36,8 @@ class Ticket:
     params: dict
     webhook: bool
     shows: str | list[int]  # What its model must see.
+    key: str | None = None  # None for the operator.
+    url: str | None = None  # Where its picture is.
     id: str | None = None  # Once it has been accepted.
     first_answer: Answer | None = None
     done: bool = False  # Nobody waits for it any more.
@@ -55,7 +57,7 @@ class Ticket:
 
 
 @cache
-def _picture(red):
+def picture_of(red):
     return picture((red, 7, 7), (4, 4))
 
 
@@ -64,12 +66,16 @@ class Load:
         self.tickets = {}
         self.answers = Counter()  # By status.
         self.odd_answers = Counter()  # Those that no fault excuses.
+        self.secrets = {}  # By the name of their key.
+        self.web_is_up = asyncio.Event()
         self._url, self._session = url, session
         self._chance = random.Random(seed)
         self._tasks = set()
 
-    async def ask(self, method, path, *, form=None, heard=lambda answer: None, **options):
+    async def ask(self, method, path, *, key=None, form=None, heard=lambda answer: None, **options):
         """Asks until the answer is not "try again"."""
+        if key:
+            options["headers"] = options.get("headers", {}) | {"Authorization": f"Bearer {self.secrets[key]}"}
         pause = 0.5
         while True:
             began, body = time.monotonic(), {"data": form()} if form else {}
@@ -86,12 +92,12 @@ class Load:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2, pause + 0.5)
 
-    def send(self, kind="text", model="witness", webhook=False, followed=True, **params):
+    def send(self, kind="text", model="witness", webhook=False, followed=True, key=None, url=None, **params):
         """Submits a job and follows it to its end, in the background."""
         name = f"job{len(self.tickets)}"
-        shows = [len(self.tickets) % 256, 7, 7] if kind in ("file", "upload") else name
+        shows = [len(self.tickets) % 256, 7, 7] if kind in ("file", "upload") else [0, 7, 7] if url else name
         params |= {"name": name} | ({"padding": LARGE} if kind == "large" else {})
-        ticket = self.tickets[name] = Ticket(name, kind, params, webhook, shows)
+        ticket = self.tickets[name] = Ticket(name, kind, params, webhook, shows, key, url)
         self._tasks.add(task := asyncio.create_task(self._follow(ticket, model, followed)))
         task.add_done_callback(self._tasks.discard)
         return ticket
@@ -120,26 +126,30 @@ class Load:
 
         def form():
             fields = {name: x if isinstance(x, str) else orjson.dumps(x).decode() for name, x in job.items()}
-            (data := aiohttp.FormData(fields)).add_field("file", _picture(ticket.shows[0]), filename="a.png")
+            (data := aiohttp.FormData(fields)).add_field("file", picture_of(ticket.shows[0]), filename="a.png")
             return data
 
         job = {"task": "witness", "model": model, "params": ticket.params, "metadata": {"name": ticket.name}}
-        job |= {"webhook": self._receiver} if ticket.webhook else {}
+        job |= {"webhook": f"{self.web_url}/hook"} if ticket.webhook else {}
         if ticket.kind == "file":
             body = {"form": form}
         elif ticket.kind == "upload":
-            body = {"json": job | {"inputs": [{"url": await self.upload(_picture(ticket.shows[0]))}]}}
+            body = {"json": job | {"inputs": [{"url": await self.upload(picture_of(ticket.shows[0]))}]}}
         else:
-            body = {"json": job | {"inputs": [{"text": ticket.name}]}}
-        answer = await self.ask("POST", "/v1/jobs", headers={"Idempotency-Key": ticket.name}, heard=heard, **body)
+            body = {"json": job | {"inputs": [{"url": ticket.url} if ticket.url else {"text": ticket.name}]}}
+        ask = partial(self.ask, key=ticket.key)
+        answer = await ask("POST", "/v1/jobs", headers={"Idempotency-Key": ticket.name}, heard=heard, **body)
         ticket.id = answer.body.get("id")
         while followed and answer.status < 400 and not answer.body["finished_at"]:
-            answer = await self.ask("GET", f"/v1/jobs/{ticket.id}", headers={"Prefer": "wait=30"})
+            answer = await ask("GET", f"/v1/jobs/{ticket.id}", headers={"Prefer": "wait=30"})
         if answer.body.get("finished_at"):
             ticket.told(answer.body)
         ticket.done = True
 
     async def _receive(self, request):
+        if request.method == "GET":
+            await self.web_is_up.wait()
+            return web.Response(body=picture_of(0))
         job = orjson.loads(await request.read())["data"]
         ticket = self.tickets[job["metadata"]["name"]]
         ticket.told(job)
@@ -154,7 +164,7 @@ class Load:
             load = cls(url, seed, session)
             await (runner := web.ServerRunner(web.Server(load._receive, access_log=None))).setup()
             await web.TCPSite(runner, "127.0.0.1", 0).start()
-            load._receiver = f"http://127.0.0.1:{runner.addresses[0][1]}/hook"
+            load.web_url = f"http://127.0.0.1:{runner.addresses[0][1]}"
             try:
                 yield load
             finally:

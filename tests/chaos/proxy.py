@@ -20,7 +20,10 @@ class Proxy:
 
     @contextmanager
     def misbehaving(self, mood):
-        """`refuse` answers 503; `stall` holds all bytes, and delivers them late; `cut` breaks some connections off."""
+        """`refuse` answers 503; `stall` holds all bytes, and delivers them late; `cut` breaks some connections off.
+
+        `away` breaks every request for the service's own files, and `hang` holds those for the folder `hangs`.
+        """
         self._mood = mood
         try:
             yield
@@ -35,8 +38,11 @@ class Proxy:
     async def _pump(self, source, sink, asker=None):
         with suppress(OSError), closing(sink):
             while data := await source.read(2**16):
-                while self._mood == "stall":
+                request = data.partition(b"\r\n")[0] if asker else b""
+                while self._mood == "stall" or (self._mood == "hang" and b"/hangs/" in request):
                     await asyncio.sleep(0.05)
+                if self._mood == "away" and b"/store/" in request:
+                    break
                 if self._mood == "refuse" and asker:
                     asker.write(REFUSAL)
                     break

@@ -49,6 +49,7 @@ class Rig(Site):
         for part in (self.inputs, self.scratch, self.redis_disk, self.journal.folder):
             part.mkdir()
         ours = {"catalog": ROOT / "tests/chaos/catalog.toml", "allow": self.inputs, "allow_networks": "127.0.0.1/32"}
+        ours["keyless"] = "127.0.0.1=operator"
         super().__init__(folder, **ours, **settings)
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -74,7 +75,8 @@ class Rig(Site):
         self.values.update(s3_access_key=s3.access_key, s3_secret_key=s3.secret_key, s3_region="us-east-1")
 
     def run_roles(self):
-        self.start_valkey()
+        if not self.valkey:
+            self.start_valkey()
         for role in self.roles:
             role.keep_running()
         self._manager.start()

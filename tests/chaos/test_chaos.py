@@ -13,6 +13,7 @@ SHORT = ["--jobs", "1000", "--rate", "50", "--lease", "3", "--calm", "0.3", "--o
 # test_worker.py has the children's other faults.
 SOME = ["kill_worker_and_time_recovery", "freeze_worker_past_its_lease", "kill_model", "kill_api", "kill_dispatchers"]
 SOME += ["kill_redis", "freeze_redis", "fill_redis_memory", "fill_redis_disk", "store_errors", "store_stalls"]
+SOME += ["lose_redis_replies", "store_stays_away", "another_key_floods_and_hangs"]
 TOKEN_CHECK = "if holds(id, token) then endings[ending]"
 
 

@@ -60,6 +60,7 @@ class WitnessParams(Params):
     name: str = "item"
     padding: int = 0
     hold: bool = False  # It runs until the job, or this run of it, is released.
+    group: str = EVERY_JOB  # A name by which it is released with others.
     stumble: bool = False  # It meets a passing fault until it is released.
     segfault: bool = False
 
@@ -78,11 +79,12 @@ class Witness(Model):
         if stumbles:
             raise PassingError("stumbled", "it has not been released")
         seen = given if isinstance(given, str) else given.pixels[0, 0, 0].tolist()
-        return SimpleNamespace(params=params, result={"run": run, "seen": seen, "padding": "x" * params.padding})
+        result = {"run": run, "seen": seen, "padding": "x" * params.padding}
+        return SimpleNamespace(params=params, names=(params.name, params.group, run), result=result)
 
     def run(self, batch):
         if any(item.params.segfault for item in batch):
             ctypes.string_at(0)
-        if all(held := [x.params.hold and not self.journal.released(x.params.name, x.result["run"]) for x in batch]):
+        if all(held := [x.params.hold and not self.journal.released(*x.names) for x in batch]):
             time.sleep(STEP_SECONDS)
         return [Unfinished() if is_held else item.result for item, is_held in zip(batch, held, strict=True)]
