@@ -180,6 +180,36 @@ def test_jobs_from_before_there_was_retention(site):
     assert redis.hgetall("fq:unfinished") == {}
 
 
+def test_nothing_is_lost_or_forgotten_while_the_store_is_an_empty_mount_point(site, caplog):
+    api, redis, store = site.start_valkey().listen("api"), site.redis(), site.settings.data / "blobs"
+    upload(api)
+    packed, plain, deleted = jobs = [api.submit(picture()) for _ in range(3)]
+    api.post(f"/v1/jobs/{packed['id']}/cancel")
+    archive_all(Queue(site.settings))
+    api.post(f"/v1/jobs/{plain['id']}/cancel")
+    before, counted = files(store), redis.hgetall("fq:stored")
+    redis.zadd("fq:holds:due", {name: 0 for name in before if name.startswith("uploads/")})
+
+    store.rename(away := store.with_name("away"))
+    store.mkdir()
+    assert api.delete(f"/v1/jobs/{deleted['id']}").status_code == 204
+    with pytest.raises(JobError, match="storage folder"):
+        archive_all(Queue(site.settings))
+    site.values.update(retention_seconds=0.1, lease_seconds=0.2)
+    retention = Retention(site.settings, Queue(site.settings), stop := threading.Event())
+    for chore in (retention.tend_records, retention.tend_files):
+        threading.Thread(target=chore, daemon=True).start()
+    try:
+        eventually(lambda: caplog.text.count("retention will try again") >= 6)
+        assert (list(store.iterdir()), files(away), redis.hgetall("fq:stored")) == ([], before, counted)
+        assert (len(redis.keys("fq:job:*")), redis.zcard("fq:packs"), redis.keys("fq:uses:*")) == (2, 1, [])
+        away.rename(store)
+        eventually(lambda: not files(store) and redis.hvals("fq:stored") == ["0"])
+    finally:
+        stop.set()
+    assert {api.get(f"/v1/jobs/{job['id']}").status_code for job in jobs} == {404}
+
+
 def test_a_newer_record_is_refused(site):
     queue = Queue(site.start_valkey().settings)
     end(queue, [id := new_id()])

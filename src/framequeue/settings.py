@@ -47,6 +47,7 @@ class Settings(BaseSettings):
     max_file_bytes: PositiveInt = 50 * 2**30
     ranged_read_bytes: PositiveInt = 64 * 2**20
     max_queued: PositiveInt = 1_000_000
+    max_stored_bytes: int = Field(2**40, gt=0, le=2**53)
     max_rate: float = Field(5000, ge=1)
 
     retention_seconds: Span = 7 * DAY

@@ -6,21 +6,27 @@ import hashlib
 import logging
 import re
 import string
+from collections.abc import Awaitable, Callable
 from urllib.parse import unquote_to_bytes
 
 import pybase64
 from fastapi import Request
+from redis import RedisError
 
 from framequeue.api.threads import in_store_thread
 from framequeue.jobs.errors import JobError
 from framequeue.jobs.job import new_id
 from framequeue.jobs.request import MAX_FRAMES
 from framequeue.store.blobs import Blobs, check_size
+from framequeue.store.quota import Quota
+from framequeue.store.records import too_many_bytes
 from framequeue.tasks.submission import StoredFile
 
 log = logging.getLogger(__name__)
 
 REMOVAL_PATIENCE_SECONDS = 1
+# The least step in which a request's bytes are set aside. One with fewer is judged only by the write that submits it.
+HOLD_STEP_BYTES = 8 * 2**20
 FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 _removals: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
@@ -49,18 +55,21 @@ def percent_decoded(data: bytes) -> bytes:
 class IncomingFile:
     """Holds at most one part of a file in memory."""
 
-    def __init__(self, blobs: Blobs, key: str, limit: int) -> None:
+    def __init__(self, blobs: Blobs, key: str, limit: int, count: Callable[[int], Awaitable[None]]) -> None:
+        """`count` hears of each stretch of bytes before it is written, and may refuse it."""
         self.key = key
         self.size = 0
         self.digest = hashlib.sha256()
         self._writer = blobs.writer(key)
         self._part_bytes = blobs.part_bytes
         self._limit = limit
+        self._count = count
         self._buffer = bytearray()
 
     async def write(self, data: bytes | memoryview) -> None:
         self.size += len(data)
         check_size(self.size, self._limit)
+        await self._count(len(data))
         self._buffer += data
         if len(self._buffer) >= self._part_bytes:
             await in_store_thread(self._flush, last=False)
@@ -78,13 +87,18 @@ class IncomingFile:
 
 
 class Intake:
-    def __init__(self, blobs: Blobs, limit: int) -> None:
+    def __init__(self, blobs: Blobs, limit: int, quota: Quota, once: str = "") -> None:
         self.id = new_id()
+        self.once = once  # The request's idempotency key.
+        self.quota = quota
+        self.size = 0  # Of all its files.
         self.files: list[StoredFile] = []
         self.keep = False  # Set once a job may own the files.
         self._blobs = blobs
         self._limit = limit
         self._begun: list[IncomingFile] = []
+        self._allowed = min(HOLD_STEP_BYTES, quota.limit)
+        self._has_hold = False
 
     async def __aenter__(self) -> "Intake":
         return self
@@ -100,14 +114,28 @@ class Intake:
         try:
             for file in self._begun:
                 await file.abort()
-                await in_store_thread(self._blobs.delete, file.key)
-        except JobError as error:
-            log.warning("the files of a refused request stay in the store: %s", error)
+                if not file.key.startswith("uploads/"):  # What is there came from an earlier request.
+                    await in_store_thread(self._blobs.delete, file.key)
+            if self._has_hold:
+                await asyncio.to_thread(self.quota.release, self.id)
+        except (JobError, RedisError) as error:
+            log.warning("the files of a refused request are left to retention: %s", error)
 
-    def begin(self) -> IncomingFile:
+    async def _count(self, size: int) -> None:
+        self.size += size
+        if self.size > self._allowed:
+            self._has_hold, ahead = True, max(HOLD_STEP_BYTES, self.size // 4)
+            held = await asyncio.to_thread(self.quota.hold, self.id, self.size, ahead=ahead, once=self.once)
+            if held is None:
+                raise too_many_bytes(self.quota.limit)
+            self._allowed = held
+
+    def begin(self, key: str | None = None) -> IncomingFile:
+        """With no key, it is an input of the request's job."""
         if len(self._begun) == MAX_FRAMES:
             raise JobError("too_large", f"a request may carry {MAX_FRAMES} files")
-        self._begun.append(IncomingFile(self._blobs, f"inputs/{self.id}.{len(self._begun)}", self._limit))
+        key = key or f"inputs/{self.id}.{len(self._begun)}"
+        self._begun.append(IncomingFile(self._blobs, key, self._limit, self._count))
         return self._begun[-1]
 
     async def finish(self, file: IncomingFile, name: str) -> str:

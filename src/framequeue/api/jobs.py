@@ -79,8 +79,8 @@ async def submit_job(request: Request) -> Response:
     service, once = await service_for(request), request.headers.get("idempotency-key")
     if once and len(once) > LONGEST_KEY:
         raise JobError("invalid_request", f"idempotency-key: it may have {LONGEST_KEY} characters")
-    async with service.intake() as intake:
-        id, record = await service.accept(await read_job_request(request, intake), intake, once)
+    async with service.intake(once) as intake:
+        id, record = await service.accept(await read_job_request(request, intake), intake)
     wait = _wait_seconds(request.headers.getlist("prefer"))
     if wait or record is None:
         record = await service.record(id, wait)

@@ -30,6 +30,7 @@ from framequeue.settings import Settings
 from framequeue.store.drafts import DraftReceiver
 from framequeue.store.fleet import Overview
 from framequeue.store.networks import check_webhook
+from framequeue.store.quota import Quota
 from framequeue.store.records import NewJob, Record, fault_of, for_key
 from framequeue.store.results import PICTURE_ADDRESS, read_picture
 from framequeue.store.sources import scheme
@@ -93,17 +94,21 @@ class Service:
         """Of the data folder of a local `serve`."""
         return self.key.name == OPERATOR and self.callers.is_owner(self._request.headers)
 
-    def intake(self) -> Intake:
-        return Intake(self.queue.blobs, self.settings.max_file_bytes)
+    @property
+    def quota(self) -> Quota:
+        return Quota.of(self.key, self.queue.records, self.settings)
+
+    def intake(self, once: str | None = None) -> Intake:
+        return Intake(self.queue.blobs, self.settings.max_file_bytes, self.quota, for_key(self.key.name, once))
 
     async def submit(self, request: JobRequest, files: list[bytes] | None = None) -> str:
         """Gives the job's id. `files` become its last inputs, and the list is emptied to free their memory."""
         async with self.intake() as intake:
             while files:
                 request.inputs.append(Input(url=await intake.add(files.pop(0))))
-            return (await self.accept(request, intake, None)).id
+            return (await self.accept(request, intake)).id
 
-    async def accept(self, request: JobRequest, intake: Intake, once: str | None) -> Accepted:
+    async def accept(self, request: JobRequest, intake: Intake) -> Accepted:
         """Returns once the job is on disk."""
         model, params = self.router.route(request)
         if request.webhook:
@@ -115,7 +120,9 @@ class Service:
                 given.frames = urls
             elif urls:
                 given.url = urls[0]
-        job = new_job(intake.id, request, model, params, intake.files, for_key(self.key.name, once))
+        job = new_job(intake.id, request, model, params, intake.files, intake.once)
+        if intake.size:
+            job = job._replace(stored_bytes=intake.size, max_stored_bytes=intake.quota.limit)
         intake.keep = True  # If Redis's answer is lost, the job may exist all the same.
         try:
             accepted = await self.enqueue(job)

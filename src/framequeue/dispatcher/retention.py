@@ -17,6 +17,7 @@ from framequeue.jobs.keys import OPERATOR
 from framequeue.settings import DAY, Settings
 from framequeue.store.blobs import AREAS, OWN_NAME
 from framequeue.store.jobs import owns_file
+from framequeue.store.quota import SLOWEST_REQUEST_SECONDS
 from framequeue.store.records import Record, as_record, microseconds, names
 from framequeue.store.sources import UPLOAD, upload_key
 from framequeue.tasks.queue import Queue
@@ -26,8 +27,6 @@ log = logging.getLogger(__name__)
 AT_ONCE = 500
 # Listing a week of files is slow, and costs money on AWS.
 LISTINGS_A_RETENTION = 7
-# A request's files come before its job, and a large one may take this long to arrive.
-SLOWEST_REQUEST_SECONDS = DAY
 
 
 class Retention:
@@ -41,7 +40,7 @@ class Retention:
         self._repeat(lambda: self._retire() or self._queue.jobs.archive.make_room(self._settings.result_bytes))
 
     def tend_files(self) -> None:
-        self._repeat(self._remove_strays_if_due)
+        self._repeat(lambda: self._settle_holds() or self._remove_strays_if_due())
 
     def _repeat(self, chore: Callable[[], bool]) -> None:
         """A chore says whether it has more to do at once."""
@@ -63,21 +62,38 @@ class Retention:
             self._queue.jobs.archive.restore(packs[0].decode())
         return bool(more or packs)
 
+    def _settle_holds(self) -> bool:
+        """Counts an upload at its real size, and gives back what a request that broke off had set aside."""
+        due = names(self._records.run("due_holds"))
+        for name in due:
+            size = self._queue.blobs.size(name) if name.startswith("uploads/") else None
+            self._records.run("settle_hold", name, size or 0, microseconds(self._settings.retention_seconds))
+        return len(due) >= AT_ONCE
+
     def _remove_strays_if_due(self) -> bool:
-        """Uploads that nothing uses any more, and the files of lost attempts and of requests that broke off."""
         age, turn = self._settings.retention_seconds, new_id()
         since = self._records.redis.get("fq:retention:since") or self._adopt_earlier_jobs()
         if float(since) > time.time() - age or self._records.recall("listing"):
             return False
         if self._records.remember("listing", turn, math.ceil(age / LISTINGS_A_RETENTION)) != turn:
             return False
+        try:
+            self._remove_strays(age)
+        except JobError:
+            self._records.redis.delete("fq:memo:listing")  # Or a moment's outage would put it off for a day.
+            raise
+        return False
+
+    def _remove_strays(self, age: float) -> None:
+        """Uploads that nothing uses any more, and the files of lost attempts and of requests that broke off."""
         keys = [OPERATOR, *self._queue.keys.all()]
         for area in AREAS:
             self._queue.blobs.drop_partial(area, time.time() - SLOWEST_REQUEST_SECONDS)
             for file, written in self._queue.blobs.written_before(area, time.time() - age):
                 if (name := OWN_NAME.fullmatch(file)) and self._is_stray(file, name[1], written, keys):
                     self._queue.blobs.delete(file)
-        return False
+                    if area == "uploads":
+                        self._records.run("release_bytes", file)
 
     def _is_stray(self, file: str, id: str, written: float, keys: list[str]) -> bool:
         if file.startswith("archive/"):

@@ -31,6 +31,9 @@ class KeyRequest(BaseModel):
     write: list[Grant] = Field([], max_length=256, description="Those that it may also send a batch's output to.")
     max_queued: int | None = Field(None, gt=0, le=2**53, description="Unfinished jobs. By default, the service's.")
     max_rate: float | None = Field(None, ge=1, le=1e9, description="Requests a second. By default, the service's.")
+    max_stored_bytes: int | None = Field(
+        None, gt=0, le=2**53, description="Of its jobs' files and its uploads. By default, the service's."
+    )
 
 
 class Key(KeyRequest):

@@ -1,10 +1,70 @@
--- How finished jobs leave Redis: deleted, or moved to a pack in the store.
+-- How finished jobs leave Redis: deleted, or moved to a pack in the store. And how many bytes each key keeps there.
 --
 --   fq:packs            zset    every pack, by when its last job's retention began
 --   fq:key:KEY:spans    zset    "LAST FIRST PACK", at score 0: a pack has some of the key's ids from FIRST to LAST
 --   fq:uses:FILE        set     the jobs and batches that have named a file of the store, or 'gone'
+--   fq:stored           hash    by key, the bytes of its holds and its jobs' files. A job's are its field `stored`
+--   fq:holds            hash    by the name of an upload or the id of a request, "KEY BYTES"
+--   fq:holds:due        zset    those names, by when to look at what is really stored
 --
 -- A deleted job is hidden first. Its record goes after its files, so that a failure half way is made up for.
+
+local function held(name)
+  local key, bytes = string.match(call('HGET', 'fq:holds', name) or '', '(.+) (%d+)')
+  return tonumber(bytes) or 0, key
+end
+
+local function set_hold(name, key, bytes)
+  call('HINCRBY', 'fq:stored', key, bytes - held(name))
+  if bytes > 0 then return call('HSET', 'fq:holds', name, string.format('%s %.0f', key, bytes)) end
+  call('HDEL', 'fq:holds', name)
+  call('ZREM', 'fq:holds:due', name)
+end
+
+local function release_hold(name)
+  local _, key = held(name)
+  if key then set_hold(name, key, 0) end
+end
+
+local function room_for(name, key, limit) return limit - (call('HGET', 'fq:stored', key) or 0) + held(name) end
+
+-- For a job that is being submitted, in place of its request's hold. Gives whether there was room.
+function store_bytes(id, key, bytes, limit)
+  if bytes > room_for(id, key, limit) then return false end
+  release_hold(id)
+  call('HINCRBY', 'fq:stored', key, bytes)
+  call('HSET', job(id), 'stored', bytes)
+  return true
+end
+
+-- Gives the bytes that are held, or nothing if there is no room.
+function operations.hold_bytes()
+  local key, name, bytes, ahead, limit = take(), take(), tonumber(take()), take(), take()
+  local span, instead_of, once = take(), take(), take()
+  local room = room_for(name, key, limit) + held(instead_of)
+  -- A request that is sent again must get as far as its first job.
+  local first = once ~= '' and string.match(call('GET', 'fq:once:' .. once) or '', '^%w+')
+  if first then room = room + (fields(first, 'stored') or 0) end
+  if bytes > math.max(room, (held(name))) then return end
+  bytes = math.max(math.min(bytes + ahead, room), (held(name)))
+  release_hold(instead_of)
+  set_hold(name, key, bytes)
+  if bytes > 0 then call('ZADD', 'fq:holds:due', now + span, name) end
+  return bytes
+end
+
+function operations.release_bytes() release_hold(take()) end
+
+function operations.due_holds() return due('fq:holds:due') end
+
+-- The store has `bytes` under the name. A hold that has been renewed since it was due stays as it is.
+function operations.settle_hold()
+  local name, bytes, span = take(), tonumber(take()), take()
+  local _, key = held(name)
+  if not key or tonumber(call('ZSCORE', 'fq:holds:due', name)) > now then return end
+  call('ZADD', 'fq:holds:due', now + span, name)
+  set_hold(name, key, bytes)
+end
 
 local function release_once(id, how)
   local once = fields(id, 'once')
@@ -50,7 +110,9 @@ end
 function operations.drop_hidden()
   while more() do
     local id = take()
-    if fields(id, 'deleted') then drop_job(id) end
+    local deleted, key, stored = fields(id, 'deleted', 'key', 'stored')
+    if deleted and stored then call('HINCRBY', 'fq:stored', key, -stored) end
+    if deleted then drop_job(id) end
   end
 end
 

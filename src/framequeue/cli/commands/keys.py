@@ -32,7 +32,8 @@ def _show(key: "keys.Key", *, as_json: bool) -> None:
     from framequeue.cli.output import printable
 
     facts = {"reads": " ".join(key.read), "writes": " ".join(key.write)}
-    facts |= {name: f"{limit:.15g}" for name in ("max_queued", "max_rate") if (limit := getattr(key, name))}
+    limits = ("max_queued", "max_rate", "max_stored_bytes")
+    facts |= {name: f"{limit:.15g}" for name in limits if (limit := getattr(key, name))}
     described = "; ".join(f"{name} {fact}" for name, fact in facts.items() if fact) or "no buckets or folders"
     print(key.model_dump_json() if as_json else printable(f"{key.name}: {'revoked' if key.revoked_at else described}"))
 
@@ -44,6 +45,9 @@ def create(
     write: Annotated[list[str] | None, Option(help="One that it may also send a batch's output to.")] = None,
     max_queued: Annotated[int | None, Option(min=1, help="Unfinished jobs (FRAMEQUEUE_MAX_QUEUED).")] = None,
     max_rate: Annotated[float | None, Option(min=1, help="Requests a second (FRAMEQUEUE_MAX_RATE).")] = None,
+    max_stored_bytes: Annotated[
+        int | None, Option(min=1, help="Of its jobs' files and its uploads (FRAMEQUEUE_MAX_STORED_BYTES).")
+    ] = None,
     replace: Annotated[bool, Option("--replace", help="Take the place, and the jobs, of a key of this name.")] = False,
     url: Url = None,
     key: Key = None,
@@ -56,11 +60,12 @@ def create(
     from framequeue.jobs.keys import KeyRequest, NewKey
 
     grants = {"read": [*map(address, read or ())], "write": [*map(address, write or ())]}
-    request = validated(KeyRequest, {"name": name, "max_queued": max_queued, "max_rate": max_rate} | grants)
+    limits = {"max_queued": max_queued, "max_rate": max_rate, "max_stored_bytes": max_stored_bytes}
+    request = validated(KeyRequest, {"name": name} | limits | grants)
     if stored := _in_redis(url, data):
         made = stored.create(request, replace=replace)
     else:
-        sent = {"json": request.model_dump(), "params": {"replace": replace}}
+        sent = {"json": request.model_dump(exclude_none=True), "params": {"replace": replace}}
         made = NewKey.model_validate_json(open_client(url, key, data).request("POST", "/v1/keys", **sent).content)
     print(made.model_dump_json() if as_json else made.secret)
 
