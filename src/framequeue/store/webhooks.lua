@@ -30,12 +30,8 @@ local function short_hash(text) return string.sub(redis.sha1hex(text), 1, 18) en
 -- call again only gets the same reply.
 local function only_once(operate)
   return function()
-    local memo = 'fq:reply:' .. take()
-    local earlier = call('GET', memo)
-    if earlier then return cmsgpack.unpack(earlier) end
-    local reply = operate()
-    call('SET', memo, cmsgpack.pack(reply), 'EX', 600)
-    return reply
+    local name = take()
+    return first_reply(name) or keep_reply(name, operate())
   end
 end
 
@@ -268,7 +264,7 @@ operations.replay_failures = only_once(function()
       count = count + 1
     end
   end
-  return {count, ids[SWEEP_LIMIT] or '', began}
+  return {count, ids[SWEEP_LIMIT] or '', string.format('%.0f', began)}  -- As a number, JSON would round it.
 end)
 
 -- With an `overlap`, the fresh secret replaces the others after that time; with none, it is used only if there is
