@@ -113,12 +113,12 @@ def test_a_soft_limit_is_raised(site):
         assert {heard(connection) for connection in crowd} == {b""}
 
 
-def test_one_key_s_stalled_bucket_fails_no_other_key(site, tmp_path):
+def test_one_key_s_stalled_bucket_fails_no_other_key(site):
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(40) as pool:
         site.values.update(input_s3_endpoint_url=f"http://127.0.0.1:{silent.getsockname()[1]}", s3_timeout=1.5)
         site.values.update(input_s3_access_key="user", input_s3_secret_key="password", input_s3_region="us-east-1")
         site.values.update(key="sesame")
-        operator = with_key(site.start_valkey().listen("api"), "sesame")
+        operator = with_key(api := site.start_valkey().listen("api"), "sesame")
         loud, quiet = new_key(operator, "loud", write=["s3://private"]), new_key(operator, "quiet")
         job, over = quiet.submit("a"), threading.Event()
         calls = [
@@ -134,4 +134,4 @@ def test_one_key_s_stalled_bucket_fails_no_other_key(site, tmp_path):
             answered += 1
         first = next(call.result() for call in stalled if call.done())
         assert (first.status_code, "s3://private" in first.text, answered > 1) == (503, True, True)
-        operator.process.ask_to_stop(signal.SIGKILL)
+        api.process.ask_to_stop(signal.SIGKILL)

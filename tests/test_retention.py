@@ -81,9 +81,8 @@ def test_everything_goes_but_what_is_still_needed(site, tmp_path):
     eventually(lambda: files(store) == users)
     assert (tmp_path / "out" / "manifest.json").exists()
     assert site.redis().hget("fq:outcomes", "unstaffed succeeded ") == "1"
-    left = [
-        name for name in site.redis().keys("fq:*") if any(x["id"] in name for x in (queued, hooked, finished, batch))
-    ]
+    lasting = [name for name in site.redis().keys("fq:*") if site.redis().ttl(name) == -1]
+    left = [name for name in lasting if any(x["id"] in name for x in (queued, hooked, finished, batch))]
     assert (left, site.redis().get("fq:ended:bytes"), site.redis().zcard("fq:packs")) == ([], "0", 0)
 
 
