@@ -12,13 +12,13 @@ from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
 from framequeue.jobs.errors import SetupError
 from framequeue.models import Frames, ImageIds, Request, Unfinished
+from framequeue.models.fingerprint import code_digest, weights_digest
 from framequeue.processes import release_freed_memory
 from framequeue.settings import Settings
 from framequeue.workers.child import Report, answer_calls
 from framequeue.workers.encoding import encode_answer
 from framequeue.workers.faults import model_fault
 from framequeue.workers.pieces import Answer, Loaded, Shown, Work
-from framequeue.workers.weights import weights_digest
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class Host:
     def load(self, files: list[BinaryIO], entry: Entry, settings: Settings) -> Loaded:
         try:
             self._backend = backend = open_backend(entry, settings, self._report)
+            code = code_digest(entry)  # Before the load, during which its files may be edited.
             self._model = model = entry.import_class()(entry)
             model.load(backend)
         except SetupError:
@@ -54,7 +55,11 @@ class Host:
             log.exception("%s failed to load", entry.name)
             raise SetupError(f"{entry.name} failed to load: {error!r}") from error
         release_freed_memory()
-        facts = {"image_size": model.size, "number_types": backend.precisions} | model.facts
+        facts = (
+            {"image_size": model.size, "number_types": backend.precisions}
+            | model.facts
+            | ({"code": code} if code else {})
+        )
         return Loaded(model.size, model.keeps_shape, model.resample, facts, weights_digest(entry, settings.cache))
 
     def run(self, files: list[BinaryIO], staying: list[int], joining: dict[int, Work]) -> dict[int, Answer]:
