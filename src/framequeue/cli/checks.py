@@ -3,6 +3,7 @@
 import difflib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import UTC, datetime
@@ -127,16 +128,23 @@ def _storage(settings: Settings) -> Iterator[Finding]:
 
     try:
         blobs, key = open_blobs(settings), f"inputs/{new_id()}.0"
-        blobs.put(key, b"doctor")
-        blobs.open(key).close()
-        blobs.delete(key)
+        if exists := blobs.set_up(is_new=False):
+            blobs.put(key, b"doctor")
+            blobs.open(key).close()
+            blobs.delete(key)
+        else:  # It may be an empty mount point, so only try whether a store could be made.
+            root = file_path(blobs.url)
+            tempfile.TemporaryFile(dir=next(x for x in (root, *root.parents) if x.exists())).close()
     except (JobError, SetupError, OSError, ValueError) as error:
         advice = "choose a folder that you may write to, in FRAMEQUEUE_DATA or FRAMEQUEUE_STORAGE_URL"
         if scheme(settings.storage_url or "") == "s3":
             advice = "make the bucket, and check FRAMEQUEUE_S3_ENDPOINT_URL, _ACCESS_KEY, _SECRET_KEY and _REGION"
         yield Finding("fault", "storage", str(error), advice)
         return
-    if scheme(blobs.url) == "file" and (free := shutil.disk_usage(file_path(blobs.url)).free) < LITTLE_DISK_BYTES:
+    if not exists:
+        advice = "the first start makes it; if there has been one, mount it"
+        yield Finding("note", "storage", f"{blobs.url} has no store yet", advice)
+    elif scheme(blobs.url) == "file" and (free := shutil.disk_usage(file_path(blobs.url)).free) < LITTLE_DISK_BYTES:
         yield Finding("note", "storage", f"{blobs.url} has {byte_size(free)} free", "make room, or move the store")
     else:
         yield Finding("ok", "storage", f"{blobs.url} can be written, read and cleared")
