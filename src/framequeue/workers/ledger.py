@@ -67,7 +67,8 @@ class Ledger:
     def spare(self) -> int:
         """What live jobs may take beyond the room. Nothing, beside a job that must run alone."""
         with self._changed:
-            return 0 if self._alone else min(self._bulk, self.window // 2)
+            overfull = max(0, self._bulk - self.window)  # With jobs that have come back from waiting for a file.
+            return 0 if self._alone else min(self._bulk, self.window // 2) + overfull
 
     @property
     def attempts(self) -> list[Attempt]:
