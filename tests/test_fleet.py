@@ -10,10 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from framequeue.catalog import load_catalog
 from framequeue.jobs.workers import WorkerInfo
+from framequeue.models.fingerprint import weights_digest
 from framequeue.tasks.scaling import workers_wanted
 from framequeue.workers.meter import Meter
 from framequeue.workers.watch import Watch
-from framequeue.workers.weights import weights_digest
 from tests.support.servers import CATALOG, eventually
 
 # Stands in for a host with three GPUs, of which the last cannot load a model.

@@ -9,6 +9,14 @@ import numpy as np
 
 from framequeue.models import Model, Params
 
+NOT_A_NUMBER, TOO_LONG, TOO_LARGE, NOT_UNIT = ([shade] * 3 for shade in (201, 202, 203, 204))
+ODD_VECTORS = {
+    tuple(NOT_A_NUMBER): [1.0, float("nan"), 0.0],
+    tuple(TOO_LONG): [0.5] * 4,
+    tuple(TOO_LARGE): [1e200, 0.0, 0.0],
+    tuple(NOT_UNIT): [2568.0, 2568.0, 0.0],
+}
+
 
 class ColourParams(Params):
     accepts: ClassVar = ("image", "video", "text")
@@ -16,6 +24,7 @@ class ColourParams(Params):
     seconds: float = 0  # For each request.
     log: str | None = None  # A file that gets a line for each request.
     gate: str | None = None  # Runs once this file exists.
+    padding: int = 0  # Characters more in each result.
 
 
 class Colours(Model):
@@ -37,11 +46,14 @@ class Colours(Model):
         while params.gate and not Path(params.gate).exists():
             time.sleep(0.01)
         time.sleep(params.seconds)
+        if request.task == "embed" and tuple(colour) in ODD_VECTORS:
+            return {"embeddings": [ODD_VECTORS[tuple(colour)]]}
         if request.task == "embed" and not colour.any():
             return {"embeddings": [colour], "warnings": ["it is black"]}
         if request.task == "embed":
             return {"embeddings": [colour / np.linalg.norm(colour)]}
-        return {"text": f"<b>{colour.astype(int).tolist()}</b>", "colour": colour.astype(int), "pid": os.getpid()}
+        text = f"<b>{colour.astype(int).tolist()}</b>" + " " * params.padding
+        return {"text": text, "colour": colour.astype(int), "pid": os.getpid()}
 
 
 class Blank(Model):

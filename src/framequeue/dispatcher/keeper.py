@@ -20,6 +20,7 @@ from framequeue.jobs.workers import why_waiting
 from framequeue.models import Params
 from framequeue.settings import Settings
 from framequeue.store.batches import Lease, LeaseLost
+from framequeue.store.blobs import StoreAway
 from framequeue.store.outputs.manifest import read_manifest
 from framequeue.tasks.batches import find_recipe
 from framequeue.tasks.queue import Queue
@@ -28,6 +29,7 @@ from framequeue.tasks.routing import Router
 log = logging.getLogger(__name__)
 
 MAX_TRIES = 8
+STORE_WAIT = 8  # Between looks at a store that is away, in units of `retry_seconds`.
 FORGIVEN_AFTER_SECONDS = 120
 # Nothing that an operator could mend would let the same request go on. Any other fault pauses the batch.
 FATAL = ("invalid_input", "no_inputs", "output_busy", "output_differs", "newer_format")
@@ -80,10 +82,13 @@ class Keeper:
                     raise
                 continue
             except Exception as error:
-                fault = _as_job_error(error)
+                fault = context.blame_store(_as_job_error(error))
             log.warning("%s: %s", self._lease.id, fault)
             tries = 1 if time.monotonic() - began > FORGIVEN_AFTER_SECONDS else tries + 1
-            if isinstance(fault, PassingError) and tries < MAX_TRIES:
+            if isinstance(fault, StoreAway):  # However long that takes, and it uses up no try.
+                tries = 0
+                self._sit_out(fault, self._settings.retry_seconds * STORE_WAIT)
+            elif isinstance(fault, PassingError) and tries < MAX_TRIES:
                 self._sit_out(fault, self._settings.retry_seconds * 2 ** (tries - 1))
             elif fault.code in FATAL or isinstance(fault, Refusal) or context.record.batch.dry_run:
                 return "failed", fault

@@ -11,6 +11,7 @@ from framequeue.dispatcher.digests import Input
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.models import Params
 from framequeue.store.batches import EndedItem
+from framequeue.store.blobs import StoreAway
 from framequeue.store.outputs.manifest import Recipe
 from framequeue.store.records import fault_of
 from framequeue.store.sources import as_owner, scheme
@@ -98,7 +99,9 @@ class Window:
         finished = int(item.finished or 0) / 1e6
         self._context.pace.note(finished, orjson.loads(item.timings or b"{}"))
         if item.status != b"succeeded":
-            error = fault_of(item.error)
+            error = self._context.blame_store(fault_of(item.error))
+            if isinstance(error, StoreAway):
+                raise error  # The next run feeds it again.
         # S3 refuses to give another version than the one asked for; a file has to be looked at again.
         if scheme(given.uri) == "file" or (error and error.code == "input_changed"):
             with suppress(JobError):
@@ -111,5 +114,12 @@ class Window:
                     return None
                 if version != given.version:
                     error = JobError("input_changed", f"it changed each of the {MAX_READS} times that it was read")
-        outcome = self._context.queue.blobs.read(item.pointer.decode()) if item.pointer and not error else item.outcome
+        try:
+            outcome = (
+                self._context.queue.blobs.read(item.pointer.decode()) if item.pointer and not error else item.outcome
+            )
+        except PassingError:
+            raise
+        except JobError as lost:  # Or every resume would meet the same missing file.
+            outcome, error = None, lost
         return Ended(id, given, outcome or b"", error, int(item.started or 0) / 1e6 or finished, finished)
