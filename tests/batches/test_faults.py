@@ -159,6 +159,18 @@ def test_an_object_that_changes_after_it_was_listed_has_its_new_version(s3, log,
     assert (row["colour"], row["version"]) == (GREEN, version.strip('"'))
 
 
+def test_rows_move_with_objects_that_are_renamed(s3):
+    for number in range(3):
+        put(s3.server, f"renamed/old/{number}.png", picture(colour(number)))
+    s3.run("s3://pictures/renamed/", "s3://pictures/followed")
+    for number in range(3):
+        put(s3.server, f"renamed/new/{number}.png", picture(colour(number)))
+        s3.server.client.delete_object(Bucket="pictures", Key=f"renamed/old/{number}.png")
+    assert s3.run("s3://pictures/renamed/", "s3://pictures/followed")["counts"] == counts(reused=3)
+    found = sorted((row["uri"], row["colour"]) for row in outcomes(s3.server, "followed")[0])
+    assert found == [(f"s3://pictures/renamed/new/{number}.png", colour(number)) for number in range(3)]
+
+
 def noisy_video(paints):
     """Each frame takes about 200 kB, and is still a colour on average."""
     noise = np.random.default_rng(0).integers(0, 64, (256, 256, 3))

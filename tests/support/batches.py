@@ -81,3 +81,8 @@ class Batches:
 
     def steer(self, batch, action):
         return self.api.post(f"/v1/batches/{batch['id']}/{action}").raise_for_status().json()
+
+
+def written_text(out):
+    """All that an output holds."""
+    return str(rows(out)) + "".join(path.read_text() for path in out.iterdir() if path.is_file())
