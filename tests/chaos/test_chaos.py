@@ -23,6 +23,7 @@ def chaos(*arguments, **variables):
     return ended.returncode, ended.stdout + ended.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_promise_holds_through_faults_of_every_part():
     code, report = chaos("--faults", str(len(SOME)), "--only", *SOME)
