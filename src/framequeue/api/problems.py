@@ -16,6 +16,7 @@ from starlette.types import Scope
 
 from framequeue.api.openai import envelope as openai
 from framequeue.jobs.errors import JobError, PassingError
+from framequeue.jobs.wording import without_secrets_in
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ STATUS_BY_CODE = {
     "malformed_request": 400,
     "unauthorized": 401,
     "forbidden": 403,
+    "key_revoked": 403,
     "input_refused": 403,
     "webhook_refused": 403,
     "not_found": 404,
@@ -33,6 +35,7 @@ STATUS_BY_CODE = {
     "wrong_state": 409,
     "name_taken": 409,
     "too_large": 413,
+    "too_many_bytes": 413,
     "too_many_jobs": 429,
     "too_many_requests": 429,
     "internal_error": 500,
@@ -67,7 +70,7 @@ def speaks_msgpack(scope: Scope) -> bool:
 
 
 def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping[str, str] | None) -> Response:
-    detail = detail.encode(errors="replace").decode()
+    detail = without_secrets_in(detail.encode(errors="replace").decode())
     if scope["path"].startswith(openai.PREFIX):
         return openai.error_response(status, code, detail, headers)
     if speaks_msgpack(scope):

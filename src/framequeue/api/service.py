@@ -3,20 +3,22 @@
 import asyncio
 import copy
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import orjson
 from fastapi import Depends, Request
 from redis import RedisError
+from starlette.requests import ClientDisconnect
 
 from framequeue.api.callers import Callers
 from framequeue.api.guard import Activity
 from framequeue.api.intake import Intake
 from framequeue.api.submissions import Submissions
-from framequeue.api.threads import in_store_thread
+from framequeue.api.threads import Allowances, Arguments, Result, in_store_thread
 from framequeue.api.waiters import Waiters
 from framequeue.catalog import load_catalog
 from framequeue.jobs.errors import JobError, PassingError
@@ -25,8 +27,10 @@ from framequeue.jobs.keys import OPERATOR, Key
 from framequeue.jobs.request import Input, JobRequest
 from framequeue.jobs.workers import WorkerInfo
 from framequeue.settings import Settings
+from framequeue.store.drafts import DraftReceiver
 from framequeue.store.fleet import Overview
 from framequeue.store.networks import check_webhook
+from framequeue.store.quota import Quota
 from framequeue.store.records import NewJob, Record, fault_of, for_key
 from framequeue.store.results import PICTURE_ADDRESS, read_picture
 from framequeue.store.sources import scheme
@@ -36,6 +40,7 @@ from framequeue.tasks.routing import Router
 from framequeue.tasks.submission import new_job
 
 WORKERS_FRESH_SECONDS = 0.25
+HANG_UP_SECONDS = 5  # A wait looks this often whether its client is still there.
 S3_TIMEOUT = 4  # A caller is waiting, and can be told to try again.
 
 
@@ -65,8 +70,11 @@ class Service:
         self.queue = Queue(settings.model_copy(update={"s3_timeout": settings.s3_timeout or S3_TIMEOUT}))
         self._submissions = Submissions(self.queue)
         self.waiters = Waiters(self.queue.records)
+        self.drafts = DraftReceiver(settings)
+        self.streams: Counter[str] = Counter()  # Of events, by key.
         self.activity = Activity()
         self.callers = Callers(settings, self.queue.keys, owner_token)
+        self._allowances = Allowances()
         self._workers = _Workers()
         self.key = Key(name=OPERATOR)
         self._request: Request
@@ -86,17 +94,21 @@ class Service:
         """Of the data folder of a local `serve`."""
         return self.key.name == OPERATOR and self.callers.is_owner(self._request.headers)
 
-    def intake(self) -> Intake:
-        return Intake(self.queue.blobs, self.settings.max_file_bytes)
+    @property
+    def quota(self) -> Quota:
+        return Quota.of(self.key, self.queue.records, self.settings)
+
+    def intake(self, once: str | None = None) -> Intake:
+        return Intake(self.queue.blobs, self.settings.max_file_bytes, self.quota, for_key(self.key.name, once))
 
     async def submit(self, request: JobRequest, files: list[bytes] | None = None) -> str:
         """Gives the job's id. `files` become its last inputs, and the list is emptied to free their memory."""
         async with self.intake() as intake:
             while files:
                 request.inputs.append(Input(url=await intake.add(files.pop(0))))
-            return (await self.accept(request, intake, None)).id
+            return (await self.accept(request, intake)).id
 
-    async def accept(self, request: JobRequest, intake: Intake, once: str | None) -> Accepted:
+    async def accept(self, request: JobRequest, intake: Intake) -> Accepted:
         """Returns once the job is on disk."""
         model, params = self.router.route(request)
         if request.webhook:
@@ -108,7 +120,9 @@ class Service:
                 given.frames = urls
             elif urls:
                 given.url = urls[0]
-        job = new_job(intake.id, request, model, params, intake.files, for_key(self.key.name, once))
+        job = new_job(intake.id, request, model, params, intake.files, intake.once)
+        if intake.size:
+            job = job._replace(stored_bytes=intake.size, max_stored_bytes=intake.quota.limit)
         intake.keep = True  # If Redis's answer is lost, the job may exist all the same.
         try:
             accepted = await self.enqueue(job)
@@ -137,10 +151,30 @@ class Service:
     async def check(self, url: str, job: str | None = None, *, owner: bool = False) -> None:
         """Refuses an address that the caller may not read. An upload then stays for as long as the job does."""
         sources = self.queue.sources_for(self.key, job) if job else self.queue.sources.for_key(self.key)
-        if scheme(url) in ("file", "upload"):  # These are looked for; the others only read.
-            await in_store_thread(sources.check, url, owner=owner)
-        else:
-            sources.check(url)
+        match scheme(url):  # Two kinds are looked for; the others only read.
+            case "file":
+                await self.in_own_thread(url, sources.check, url, owner=owner)
+            case "upload":
+                await in_store_thread(sources.check, url)
+            case _:
+                sources.check(url)
+
+    async def in_own_thread(
+        self, url: str, call: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """For a call that waits on the caller's bucket or folder at `url`."""
+        async with self.turn("folder" if scheme(url) == "file" else "bucket"):
+            return await asyncio.wrap_future(self._allowances.threads.submit(call, *args, **kwargs))
+
+    @asynccontextmanager
+    async def turn(self, kind: str) -> AsyncIterator[None]:
+        """Among the key's calls of one kind. A client that has gone while it waited loses it."""
+        turns = self._allowances.turns[self.key.name, kind]
+        has_waited = turns.locked()
+        async with turns:
+            if has_waited and await self._request.is_disconnected():
+                raise ClientDisconnect
+            yield
 
     async def record(self, id: str, wait: float = 0) -> Record:
         """The job's record: as soon as it has ended, or else after `wait` seconds."""
@@ -154,10 +188,16 @@ class Service:
                 left = deadline - time.monotonic()
                 if not unfinished(record) or left <= 0 or self.waiters.closing:
                     return record
-                try:
-                    await asyncio.wait_for(woken.wait(), left)
-                except TimeoutError:
+                if not await self._is_woken(woken, left):
                     deadline = 0  # The loop's coarser clock may ring a moment early.
+
+    async def _is_woken(self, woken: asyncio.Event, seconds: float) -> bool:
+        """False once the time is over, or the client has gone."""
+        while True:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(woken.wait(), min(seconds, HANG_UP_SECONDS))
+            if (seconds := seconds - HANG_UP_SECONDS) <= 0 or await self._request.is_disconnected():
+                return False
 
     async def answer(self, id: str, give_up: Callable[[], Awaitable[None]]) -> Any:
         """Waits for the result of a job that only its request knows, and deletes the job. `give_up` may raise."""

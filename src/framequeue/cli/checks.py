@@ -3,6 +3,7 @@
 import difflib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import UTC, datetime
@@ -76,6 +77,16 @@ def _host(settings: Settings, in_fleet: bool) -> Iterator[Finding]:
 
 
 def _own_redis(settings: Settings) -> Iterator[Finding]:
+    from framequeue.cli.valkey import FAILURE
+    from framequeue.cli.valkey_log import zero_tails
+
+    folder = settings.data / "valkey"
+    for file, count in zero_tails(folder).items():
+        text = f"{file} ends in {count:,} zeros, as after a power cut"
+        yield Finding("note", "redis", text, "`framequeue serve` cuts them off at its start, and keeps a copy")
+    if (folder / FAILURE).exists():
+        advice = f"mend that, and start `framequeue serve`; copy {folder} before you repair its log"
+        yield Finding("fault", "redis", (folder / FAILURE).read_text(errors="replace"), advice)
     installed = (str(x) for x in settings.cache.glob("programs/valkey-server-*/bin/valkey-server"))
     if program := shutil.which("valkey-server") or shutil.which("redis-server") or next(installed, None):
         yield Finding("ok", "redis", f"`serve` runs its own, with {program}")
@@ -117,16 +128,23 @@ def _storage(settings: Settings) -> Iterator[Finding]:
 
     try:
         blobs, key = open_blobs(settings), f"inputs/{new_id()}.0"
-        blobs.put(key, b"doctor")
-        blobs.open(key).close()
-        blobs.delete(key)
+        if exists := blobs.set_up(is_new=False):
+            blobs.put(key, b"doctor")
+            blobs.open(key).close()
+            blobs.delete(key)
+        else:  # It may be an empty mount point, so only try whether a store could be made.
+            root = file_path(blobs.url)
+            tempfile.TemporaryFile(dir=next(x for x in (root, *root.parents) if x.exists())).close()
     except (JobError, SetupError, OSError, ValueError) as error:
         advice = "choose a folder that you may write to, in FRAMEQUEUE_DATA or FRAMEQUEUE_STORAGE_URL"
         if scheme(settings.storage_url or "") == "s3":
             advice = "make the bucket, and check FRAMEQUEUE_S3_ENDPOINT_URL, _ACCESS_KEY, _SECRET_KEY and _REGION"
         yield Finding("fault", "storage", str(error), advice)
         return
-    if scheme(blobs.url) == "file" and (free := shutil.disk_usage(file_path(blobs.url)).free) < LITTLE_DISK_BYTES:
+    if not exists:
+        advice = "the first start makes it; if there has been one, mount it"
+        yield Finding("note", "storage", f"{blobs.url} has no store yet", advice)
+    elif scheme(blobs.url) == "file" and (free := shutil.disk_usage(file_path(blobs.url)).free) < LITTLE_DISK_BYTES:
         yield Finding("note", "storage", f"{blobs.url} has {byte_size(free)} free", "make room, or move the store")
     else:
         yield Finding("ok", "storage", f"{blobs.url} can be written, read and cleared")

@@ -9,17 +9,19 @@ from contextlib import suppress
 from redis import RedisError
 
 from framequeue.dispatcher.context import Context
+from framequeue.dispatcher.inventory import Refusal
 from framequeue.dispatcher.pace import Pace
 from framequeue.dispatcher.run import rehearse, run
-from framequeue.dispatcher.window import forget
+from framequeue.dispatcher.window import forget_all
 from framequeue.jobs.batch import BatchStatus, Progress, Tally
 from framequeue.jobs.errors import JobError, PassingError
+from framequeue.jobs.wording import without_secrets_in
 from framequeue.jobs.workers import why_waiting
 from framequeue.models import Params
 from framequeue.settings import Settings
 from framequeue.store.batches import Lease, LeaseLost
+from framequeue.store.blobs import StoreAway
 from framequeue.store.outputs.manifest import read_manifest
-from framequeue.store.places import open_place
 from framequeue.tasks.batches import find_recipe
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
@@ -27,6 +29,7 @@ from framequeue.tasks.routing import Router
 log = logging.getLogger(__name__)
 
 MAX_TRIES = 8
+STORE_WAIT = 8  # Between looks at a store that is away, in units of `retry_seconds`.
 FORGIVEN_AFTER_SECONDS = 120
 # Nothing that an operator could mend would let the same request go on. Any other fault pauses the batch.
 FATAL = ("invalid_input", "no_inputs", "output_busy", "output_differs", "newer_format")
@@ -79,18 +82,21 @@ class Keeper:
                     raise
                 continue
             except Exception as error:
-                fault = _as_job_error(error)
+                fault = context.blame_store(_as_job_error(error))
             log.warning("%s: %s", self._lease.id, fault)
             tries = 1 if time.monotonic() - began > FORGIVEN_AFTER_SECONDS else tries + 1
-            if isinstance(fault, PassingError) and tries < MAX_TRIES:
+            if isinstance(fault, StoreAway):  # However long that takes, and it uses up no try.
+                tries = 0
+                self._sit_out(fault, self._settings.retry_seconds * STORE_WAIT)
+            elif isinstance(fault, PassingError) and tries < MAX_TRIES:
                 self._sit_out(fault, self._settings.retry_seconds * 2 ** (tries - 1))
-            elif fault.code in FATAL or context.record.batch.dry_run:
+            elif fault.code in FATAL or isinstance(fault, Refusal) or context.record.batch.dry_run:
                 return "failed", fault
             else:
                 self._lease.pause(fault)
 
     def _sit_out(self, fault: JobError, seconds: float) -> None:
-        self._context.setback = fault.message
+        self._context.setback = without_secrets_in(fault.message)
         until = time.monotonic() + seconds
         while self._context.going and (left := until - time.monotonic()) > 0:
             self._stopping.wait(min(left, self._queue.tick_seconds))
@@ -106,8 +112,7 @@ class Keeper:
 
     def _settle(self, ending: BatchStatus, fault: JobError | None) -> None:
         if ending not in ("running", "paused"):
-            while ids := self._lease.leftovers(500):
-                forget(self._context, ids)
+            forget_all(self._context)
         if ending != "running":
             self._mend_manifest(ending)
         self._context.setback = None
@@ -117,9 +122,8 @@ class Keeper:
 
     def _mend_manifest(self, ending: BatchStatus) -> None:
         """For a batch that stopped with no run to close its output."""
-        plan = self._context.record.plan
         with suppress(JobError):
-            place = open_place(self._queue.sources, plan.request.out, owner=plan.owner)
+            place = self._context.open_output()
             manifest, version = read_manifest(place)
             if manifest and manifest.batch == self._lease.id and manifest.status != ending:
                 manifest.status = ending
