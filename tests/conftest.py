@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +12,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in [name for name in os.environ if name.startswith("FRAMEQUEUE_")]:
     del os.environ[name]  # The tests must never reach a developer's own service.
 
-# Two lanes run side by side: these, which compute with torch and share tuned models, and the rest, which mostly wait.
+# Two processes take a group of tests at a time. These are one group, since they compute with torch and share tuned
+# models. Any other folder or file, whose tests mostly wait and share servers, is a group of its own.
 COMPUTING = (
     "captions/",
     "siglip/",
@@ -26,7 +28,8 @@ COMPUTING = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("models" if any(x in item.nodeid for x in COMPUTING) else "service"))
+        own = item.path.relative_to(Path(__file__).parent).parts[0]
+        item.add_marker(pytest.mark.xdist_group("models" if any(x in item.nodeid for x in COMPUTING) else own))
 
 
 @pytest.fixture

@@ -68,6 +68,7 @@ def test_tiles_are_bounded_and_too_many_frames_refused(service):
     assert "one video" in smol(service, video([RED]), picture())["error"]["message"]
 
 
+@pytest.mark.slow
 def test_segments_and_ready_cut_frames_of_any_sizes(service):
     question = {"prompt": "What colour is it? One word.", "max_new_tokens": 4}
     result = smol(service, video([RED, BLUE]), frames=1, segment_seconds=1, **question)["result"]

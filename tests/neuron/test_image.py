@@ -60,6 +60,7 @@ def host(tmp_path_factory, video_folder):
         yield site
 
 
+@pytest.mark.slow
 def test_workers_serve_what_was_compiled_ahead(host, video_folder):
     names = [folder.name.rpartition("-")[0] for folder in host.compiled]
     assert names == ["picture-tower", "text-tower", "picture-tower", "decoder"]

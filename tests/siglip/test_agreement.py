@@ -27,10 +27,8 @@ def upright(path) -> Image.Image:
         return media.read()
 
 
-@pytest.mark.parametrize(
-    "model",
-    ["siglip2-base", *(pytest.param(name, marks=pytest.mark.slow) for name in ("siglip-base", "siglip-so400m"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["siglip2-base", "siglip-base", "siglip-so400m"])
 def test_agreement(service, model):
     subjects = json.loads((REAL_MEDIA / "labels.json").read_text())["labels"]
     photos = [REAL_MEDIA / name for name in subjects if name.startswith("photos/")]

@@ -19,7 +19,7 @@ CIRCLE, SQUARE, TRIANGLE = DRAWINGS = [draw(shape) for shape in SHAPES]
 
 @pytest.fixture(scope="module")
 def run(service):
-    def run(task, *inputs, model="siglip-base", **params):
+    def run(task, *inputs, model="siglip-exact", **params):  # Which has no tuning to wait for.
         job = service.finished(service.submit(*inputs, task=task, model=model, params=params), wait=800)
         return job["result"] or job["error"]
 
@@ -46,8 +46,8 @@ def test_scores_are_a_softmax_and_matches_the_models_sigmoid(run, reference):
 @pytest.mark.slow
 def test_batch_mates_do_not_change_a_result(run):
     inputs = [*map(encoded, [*DRAWINGS, texture((300, 200)), Image.new("RGB", (1, 1))]), "a", "b c " * 20]
-    alone = [run("embed", given)["embeddings"][0] for given in inputs]
-    assert cosines(run("embed", *inputs)["embeddings"], alone).min() >= 0.9999
+    alone = [run("embed", given, model="siglip-base")["embeddings"][0] for given in inputs]
+    assert cosines(run("embed", *inputs, model="siglip-base")["embeddings"], alone).min() >= 0.9999
 
 
 def test_a_video_is_the_mean_of_its_frames_and_so_is_each_segment(run):

@@ -113,6 +113,7 @@ def test_the_readme(reader):
     assert re.search("(?i)red|circle", reader.readme[end:].splitlines()[0])
 
 
+@pytest.mark.slow
 def test_searching_photos(reader):
     (reader.folder / "index").rename(reader.folder / "first-index")
     (reader.folder / "Pictures" / "clip.mp4").hardlink_to(reader.folder / "clip.mp4")
@@ -122,6 +123,7 @@ def test_searching_photos(reader):
     (reader.folder / "Pictures" / "clip.mp4").unlink()
 
 
+@pytest.mark.slow
 def test_captioning_a_bucket(reader, servers):
     s3 = servers["minio"].client
     for name in ("media", "results"):
@@ -133,6 +135,7 @@ def test_captioning_a_bucket(reader, servers):
     assert all(name in written for name in (".parquet", "report.html"))
 
 
+@pytest.mark.slow
 def test_moderating_uploads(reader):
     reader.follow("docs/how-to/moderate-uploads.md")
     client, hook = reader.names["client"], f"http://127.0.0.1:{reader.ports[8001]}/"
@@ -147,6 +150,7 @@ def test_moderating_uploads(reader):
     assert re.match(r"review: \d+% unwanted from 4", reader.names["verdict"](job))
 
 
+@pytest.mark.slow
 def test_the_client_and_openai_pages(reader):
     printed = reader.follow("docs/client.md")
     assert re.search(r"(?i)\bred\b", printed) and printed.count(" 768\n") == 3 and printed.endswith("triangle.webp\n")
