@@ -10,6 +10,7 @@ from PIL import Image
 from framequeue.models import Frames, sample_pictures
 from tests.captions import reference
 from tests.captions.checkpoints import CLASSES, blip2_opt, blip2_t5, qformer_video
+from tests.media.test_animations import animation
 from tests.support.inputs import BLUE, RED, encoded, picture, video
 from tests.support.servers import Site
 from tests.test_steps import events, read_until
@@ -75,6 +76,15 @@ def test_segments_and_ready_cut_frames_of_any_sizes(service):
     assert [(x["start"], x["text"].lower().strip(".")) for x in result["segments"]] == [(0, "red"), (1, "blue")]
     frames = [f"data:;base64,{base64.b64encode(picture(BLUE, size)).decode()}" for size in ((64, 48), (3, 90))]
     assert "blue" in smol(service, {"frames": frames}, **question)["result"]["text"].lower()
+
+
+def test_an_animation_is_a_video_alone_and_its_first_frame_among_pictures(service):
+    gif = animation("GIF", [100] * 3)
+    kinds = [
+        [x["kind"] for x in smol(service, *inputs, max_new_tokens=1, frames=2)["media"]]
+        for inputs in ([gif], [gif, picture()])
+    ]
+    assert kinds == [["video"], ["image", "image"]]
 
 
 def test_more_tiles_change_nothing_for_a_model_of_one_size(service):

@@ -30,6 +30,7 @@ class Params(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     accepts: ClassVar[tuple[InputKind, ...]] = ("image", "video")
+    takes_videos_singly: ClassVar[bool] = False  # Among several inputs, an animation is then its first frame.
     gives_pictures: ClassVar[bool] = False  # A batch refuses such a task, since its output has no place for them.
 
     frames: int = Field(10, ge=1, le=MAX_FRAMES)

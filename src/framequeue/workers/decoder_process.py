@@ -2,8 +2,6 @@
 
 import math
 import os
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -14,13 +12,13 @@ from PIL import Image
 from framequeue.jobs.errors import JobError, PassingError
 from framequeue.jobs.media import MediaInfo
 from framequeue.media import Video, open_media
+from framequeue.processes import cap_decoder_memory
 from framequeue.workers.child import Report, answer_calls
 from framequeue.workers.lending import readable
 from framequeue.workers.pieces import Decoded, Order, Segment, Shown, check_pixels_shown
 
 MAX_SEGMENTS = 20_000
 MAX_SEGMENTS_FRAMES = 1_000_000
-MAX_MEMORY_BYTES = 8 * 2**30  # For the bombs that no header gives away.
 
 
 @contextmanager
@@ -78,7 +76,7 @@ class Decoder:
         self._order = order
         with _only_job_errors(), memory, ExitStack() as opened:
             file = readable(opened.enter_context(source), lambda: self._report("fetching"))
-            media = opened.enter_context(open_media(file, animate="video" in order.accepts))
+            media = opened.enter_context(open_media(file, animate=order.animate))
             if media.info.kind not in order.accepts:
                 message = f"this is a {media.info.kind} file, where only {' or '.join(order.accepts)} will do"
                 raise JobError("invalid_input", message.replace("a image", "an image"))
@@ -116,7 +114,5 @@ class Decoder:
 
 
 if __name__ == "__main__":
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if sys.platform == "linux" and not 0 <= soft <= MAX_MEMORY_BYTES:
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, hard))
+    cap_decoder_memory()
     answer_calls(Decoder)

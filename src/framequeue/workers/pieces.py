@@ -33,6 +33,7 @@ class Order:
     resample: Resample
     exact: bool  # Decode at full size, although a smaller one would look the same to the model.
     accepts: tuple[InputKind, ...]
+    animate: bool  # An animation is a video, and not its first frame.
     frames: int
     start: float
     end: float | None

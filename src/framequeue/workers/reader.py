@@ -135,7 +135,7 @@ class Reader:
     def _read_frames(self, attempt: Attempt, urls: list[str], held: ExitStack, memory: BinaryIO) -> Read:
         if "frames" in attempt.params.model_fields_set:
             urls = evenly(urls, min(attempt.params.frames, len(urls)))
-        order = replace(self._order(attempt), accepts=("image",), zoom=1)
+        order = replace(self._order(attempt), accepts=("image",), animate=False, zoom=1)
         with _naming("frame 0", needed=True):
             info, first, _ = self._read_file(attempt, urls[0], order, held, memory)
         assert isinstance(first, Shown)
@@ -156,6 +156,7 @@ class Reader:
             resample=params.resample or self._model.resample,
             exact=self._exact,
             accepts=params.accepts,
+            animate="video" in params.accepts and not (params.takes_videos_singly and len(attempt.spec.inputs) > 1),
             frames=params.frames,
             start=params.start,
             end=params.end,

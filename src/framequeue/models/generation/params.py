@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, StringConstraints, field_validator
 
@@ -18,6 +18,8 @@ Text = Annotated[str, StringConstraints(min_length=1)]
 
 
 class PromptParams(Params):
+    takes_videos_singly: ClassVar[bool] = True
+
     prompt: str | None = None
     max_tiles: int = Field(1, ge=1, le=64)
 
