@@ -102,3 +102,4 @@ def _load(file):
 
 
 torch.jit.load = _load  # As with the real one, graphs load only once this has been imported.
+torch.jit.save = lambda graph, file: graph.save(file)  # The image's torch has it, and the newest does not.
