@@ -76,4 +76,4 @@ bench-batches: $(INSTALLED)
 	$(BIN)/python -m benchmarks.batches scale
 
 openapi: $(INSTALLED)
-	$(BIN)/python -m tests.test_openapi > api/openapi.json
+	$(BIN)/python -m tests.api.test_openapi > api/openapi.json

@@ -20,7 +20,6 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks.accelerator_checkpoint import write_random_checkpoint
 from benchmarks.accelerator_mistral import both_logits
 from benchmarks.accelerator_plain import Plain, decode
 from benchmarks.accelerator_worker import QueuelessWorker
@@ -29,11 +28,12 @@ from framequeue.backends.cpu.machine import cores
 from framequeue.backends.cuda.tuning import device_rate
 from framequeue.backends.devices import open_backend, pin_cores, pin_gpu
 from framequeue.catalog import Entry, load_catalog
-from framequeue.jobs.errors import SetupError
 from framequeue.models import Frames, Request, sample_pictures
 from framequeue.models.matching import EmbedParams
 from framequeue.models.weights import checkpoint_folder
+from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
+from tests.models.siglip.random_checkpoint import write_random_checkpoint
 
 CATALOGS = Path(__file__).parents[1] / "tasks"
 GPU = "cuda:0"  # Once it is pinned.

@@ -20,8 +20,8 @@ from framequeue.catalog import load_catalog
 from framequeue.models import Frames, Unfinished, sample_pictures
 from framequeue.models.image_text.model import DESCRIBE
 from framequeue.models.weights import checkpoint_folder
-from tests.captions.driving import load, prepare
-from tests.captions.reference import ImageText
+from tests.models.generation.driving import load, prepare
+from tests.models.generation.reference import ImageText
 
 BATCH, TOKENS = 64, 128
 

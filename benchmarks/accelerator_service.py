@@ -7,8 +7,9 @@ from pathlib import Path
 
 from benchmarks.load import post, send_all
 from framequeue.catalog import Entry
-from framequeue.tasks.queue import Queue
+from framequeue.state.jobs import JobRecord
 from tests.support.servers import Site, eventually
+from tests.support.state import Records
 
 
 def backlog_rate(entry: Entry, jpegs: list[bytes], count: int) -> float:
@@ -26,15 +27,15 @@ def backlog_rate(entry: Entry, jpegs: list[bytes], count: int) -> float:
             last = api.submit(jpegs[0], task="embed", model="timed")
             site.worker(api, "timed", seconds=300)
             api.finished(last, wait=300)
-            records = Queue(site.settings).records
+            records = Records(site.settings)
 
-            def finished() -> list[dict]:
-                jobs = list(records.page("", count + 1, "", "", "")[0].values())
-                return jobs if all(job.get("finished") for job in jobs) else []
+            def finished() -> list[JobRecord]:
+                jobs = records.newest(count + 1)
+                return jobs if all(job.finished for job in jobs) else []
 
             jobs = eventually(finished)
-    if failures := sum(job["status"] != b"succeeded" for job in jobs):
+    if failures := sum(job.status != "succeeded" for job in jobs):
         raise RuntimeError(f"{failures} of {len(jobs)} jobs failed")
-    times = sorted(int(job["finished"]) / 1e6 for job in jobs)
+    times = sorted(job.finished / 1e6 for job in jobs)
     began = times[len(times) // 4]
     return sum(time > began for time in times) / (times[-1] - began)

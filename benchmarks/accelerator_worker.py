@@ -11,25 +11,28 @@ import orjson
 from framequeue.backends.cpu.machine import cores
 from framequeue.catalog import Entry
 from framequeue.models.matching import EmbedParams
+from framequeue.sandbox.child import Child, shared_memory
+from framequeue.sandbox.decoder_pool import DecoderPool
+from framequeue.sandbox.messages import DecodeOptions, FrameBlock
 from framequeue.settings import Settings
-from framequeue.workers.child import MODEL_PROCESS, Child, shared_memory
-from framequeue.workers.decoders import Decoders
-from framequeue.workers.pieces import Loaded, Order, Shown, Work
+from framequeue.workers import MODEL_PROCESS
+from framequeue.workers.messages import LoadedModel, Work
 
 
 class QueuelessWorker:
     def __init__(self, entry: Entry, settings: Settings) -> None:
         self._batch_size = entry.batch_size
         self._model = Child(MODEL_PROCESS)
-        self._decoders = Decoders(cores() + 1)
-        self.loaded: Loaded = self._model.call("load", entry, settings, silence=None)
-        self._order = Order(
+        self._decoders = DecoderPool(cores() + 1)
+        self.loaded: LoadedModel = self._model.call("load", entry, settings, silence=None)
+        self._options = DecodeOptions(
             size=self.loaded.size,
             keeps_shape=False,
             zoom=1,
             resample=self.loaded.resample,
             exact=entry.precision == "exact",
             accepts=("image",),
+            animate=False,
             frames=1,
             start=0,
             end=None,
@@ -46,11 +49,13 @@ class QueuelessWorker:
         with shared_memory() as file, self._decoders.borrow(live=False) as decoder:
             file.write(jpeg)
             file.flush()
-            decoder.call("read", self._order, files=[file, pixels], silence=60)
+            decoder.call("read", self._options, files=[file, pixels], silence=60)
         return pixels
 
     def _embed(self, pixels: list[BinaryIO]) -> list[bytes]:
-        batch = {key: Work("embed", EmbedParams(), [Shown("image", 1, self.loaded.size)]) for key in range(len(pixels))}
+        batch = {
+            key: Work("embed", EmbedParams(), [FrameBlock("image", 1, self.loaded.size)]) for key in range(len(pixels))
+        }
         by_key = self._model.call("run", [], batch, files=pixels, silence=60)
         answers = [by_key[key] for key in batch]
         for memory, answer in zip(pixels, answers, strict=True):

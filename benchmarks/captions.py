@@ -18,8 +18,8 @@ from benchmarks.ceilings import FLOATS
 from framequeue.backends.cpu import machine
 from framequeue.catalog import Entry, load_catalog
 from framequeue.models.image_text.model import DESCRIBE
-from tests.captions.files import shown_whole
-from tests.captions.reference import ImageText
+from tests.models.generation.files import shown_whole
+from tests.models.generation.reference import ImageText
 from tests.support.servers import Api, Site, eventually
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from framequeue.backends.cpu import machine
 from framequeue.models import sample_pictures
-from tests.generate import checkpoints
+from tests.models.seed import checkpoints
 from tests.support.inputs import encoded
 from tests.support.servers import Api, Site, eventually
 

@@ -20,8 +20,8 @@ from PIL import Image
 
 from benchmarks.load import post, send_all
 from framequeue.models import sample_pictures
-from framequeue.tasks.queue import Queue
 from tests.support.servers import Site, eventually
+from tests.support.state import Records
 
 BACKLOG, CELERY_BACKLOG, LONE_JOBS = 30_000, 5000, 200
 DRAINED = "jobs/s"
@@ -44,10 +44,10 @@ def backlog(site: Site) -> dict[str, float]:
     last = api.submit("a", task="nothing")
     site.start("worker", "--model", "nothing")
     api.finished(last, wait=300)
-    records, _ = Queue(site.settings).records.page("", BACKLOG + 1, "", "", "")
-    assert {record["status"] for record in records.values()} == {b"succeeded"}
-    began = min(int(record["started"]) for record in records.values())
-    ended = max(int(record["finished"]) for record in records.values())
+    records = Records(site.settings).newest(BACKLOG + 1)
+    assert {record.status for record in records} == {"succeeded"}
+    began = min(record.started for record in records)
+    ended = max(record.finished for record in records)
     figures = {DRAINED: len(records) / (ended - began) * 1e6}
 
     picture = io.BytesIO()
@@ -101,7 +101,7 @@ def memory(site: Site) -> dict[str, float]:
 
 
 def on_a_new_site(measure: Callable[[Site], dict[str, float]]) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder, Site(Path(folder)).start_valkey() as site:
+    with tempfile.TemporaryDirectory() as folder, Site(Path(folder), max_rate=10**9).start_valkey() as site:
         return measure(site)
 
 

@@ -16,9 +16,9 @@ import httpx
 import orjson
 from aiohttp import web
 
-from framequeue.store.records import Records
 from tests.support.receivers import end_jobs
 from tests.support.servers import Site, eventually, free_port
+from tests.support.state import Records
 
 LONE, BURST, STUCK = 200, 10_000, 10_000
 EMBEDDING = orjson.dumps(

@@ -12,24 +12,16 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in [name for name in os.environ if name.startswith("FRAMEQUEUE_")]:
     del os.environ[name]  # The tests must never reach a developer's own service.
 
-# Two processes take a group of tests at a time. These are one group, since they compute with torch and share tuned
-# models. Any other folder or file, whose tests mostly wait and share servers, is a group of its own.
-COMPUTING = (
-    "captions/",
-    "siglip/",
-    "generate/",
-    "neuron/",
-    "test_manual",
-    "test_cpu_backend",
-    "the_demo",
-)
+pytest_plugins = ["tests.support.usage"]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Two processes each take a group at a time. Tests that share tuned models, or servers, are one group."""
     for item in items:
-        own = item.path.relative_to(Path(__file__).parent).parts[0]
-        item.add_marker(pytest.mark.xdist_group("models" if any(x in item.nodeid for x in COMPUTING) else own))
+        shares_servers = item.path.parent != Path(__file__).parent and item.path.with_name("conftest.py").exists()
+        own = str((item.path.parent if shares_servers else item.path).relative_to(Path(__file__).parent))
+        item.add_marker(pytest.mark.xdist_group("computing" if item.get_closest_marker("computing") else own))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from PIL import ImageFilter
 
 from framequeue.catalog import load_catalog
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 from framequeue.tasks.routing import Router
 from tests.media.making import texture
 from tests.support.inputs import encoded, video

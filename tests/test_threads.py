@@ -61,12 +61,13 @@ def start_with(site, fault, *arguments):
 @pytest.mark.parametrize(
     ("role", "module", "part"),
     [
-        ("dispatcher", "framequeue.store.previews", "Orders.wait"),
-        ("dispatcher", "framequeue.dispatcher.sender", "Sender.run"),
-        ("dispatcher", "framequeue.store.records", "Records.listen_until"),
+        ("dispatcher", "framequeue.dispatcher.thumbnails", "Thumbnails.serve_until"),
+        ("dispatcher", "framequeue.dispatcher.webhooks.sender", "Sender.run"),
+        ("dispatcher", "framequeue.state.channels", "Subscriber._read"),
         ("api", "framequeue.tasks.queue", "Queue.sweep_until"),
-        ("serve", "framequeue.store.records", "Records.listen_until"),
-        ("serve", "framequeue.cli.supervisor", "Supervisor.tend"),
+        ("api", "framequeue.api.auth.callers", "Callers.refresh"),
+        ("serve", "framequeue.state.channels", "Subscriber._write"),
+        ("serve", "framequeue.local.supervisor", "Supervisor.reconcile"),
     ],
 )
 def test_a_role_whose_thread_dies_ends_with_the_cause(site, role, module, part):

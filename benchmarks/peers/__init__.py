@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from framequeue.cli.programs import conda_program
+from framequeue.local.programs import conda_program
 from tests.support.servers import CACHE
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]

@@ -15,7 +15,7 @@ from benchmarks.generate import ASKED, MODEL, STEPS, stand_in
 from benchmarks.table.inputs import Inputs
 from benchmarks.table.interfaces import Work, serving, through_each
 from benchmarks.table.rows import Row
-from tests.generate.checkpoints import SIZES
+from tests.models.seed.checkpoints import SIZES
 
 TOKENS = 48
 

@@ -17,7 +17,7 @@ import msgpack
 from benchmarks.batches import linked, timed
 from benchmarks.load import post, send_all
 from framequeue import Client, Input
-from framequeue.jobs.job import made_at
+from framequeue.schema.job import made_at
 from tests.support.batches import Batches
 from tests.support.servers import Api, Site, eventually
 

@@ -20,7 +20,7 @@ STARTS, IDLE_SECONDS = 3, 30
 
 
 def _intake(name: str, inputs: list[dict]) -> Row:
-    with tempfile.TemporaryDirectory() as folder, Site(Path(folder)).start_valkey() as site:
+    with tempfile.TemporaryDirectory() as folder, Site(Path(folder), max_rate=10**9).start_valkey() as site:
         api = site.listen("api")
         posts = [post("/v1/jobs", json={"task": "embed", "inputs": [given]}) for given in inputs]
         pids = (api.process.pid, site.valkey.process.pid)

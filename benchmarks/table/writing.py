@@ -13,8 +13,8 @@ from benchmarks.table.interfaces import Work, serving, through_each
 from benchmarks.table.rows import Row
 from framequeue.catalog import load_catalog
 from framequeue.models.image_text.model import DESCRIBE
-from tests.captions.files import shown_whole
-from tests.captions.reference import ImageText
+from tests.models.generation.files import shown_whole
+from tests.models.generation.reference import ImageText
 
 ENTRY = load_catalog(None)["smolvlm2-500m"]
 TOKENS, FRAMES = 32, 4  # Less than the defaults, or the interfaces would take an hour.

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from framequeue.jobs.errors import JobError, SetupError, explain
+from framequeue.schema.errors import JobError, SetupError, explain
 
 BUILT_IN = Path(__file__).with_name("catalog.toml")
 

@@ -68,7 +68,7 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
-class _Stray:
+class _LoggedStream:
     """Stands in for a standard stream, since libraries, plug-ins and Python's own tracebacks write straight to it."""
 
     def __init__(self, stream: TextIO, name: str, level: int, formatter: logging.Formatter) -> None:
@@ -97,6 +97,6 @@ def show_logs(log_format: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("framequeue").setLevel(logging.INFO)
     jobs_log.setLevel(logging.INFO if as_json else logging.ERROR)
-    stray = _Json() if as_json else _Text()
-    sys.stdout = _Stray(sys.stdout, "stdout", logging.INFO, stray)
-    sys.stderr = _Stray(sys.stderr, "stderr", logging.WARNING, stray)
+    formatter = _Json() if as_json else _Text()
+    sys.stdout = _LoggedStream(sys.stdout, "stdout", logging.INFO, formatter)
+    sys.stderr = _LoggedStream(sys.stderr, "stderr", logging.WARNING, formatter)

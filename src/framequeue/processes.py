@@ -3,14 +3,11 @@
 import ctypes
 import fcntl
 import os
-import resource
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import Any
-
-MAX_DECODER_BYTES = 8 * 2**30  # For the bombs that no header gives away.
 
 
 class Process:
@@ -49,13 +46,6 @@ class Process:
         code = self._popen.wait()
         self._lifeline.close()
         return code
-
-
-def cap_decoder_memory() -> None:
-    """For a process that decodes callers' files: an allocation past the cap fails. A lower limit stays."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if sys.platform == "linux" and not 0 <= soft <= MAX_DECODER_BYTES:
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_DECODER_BYTES, hard))
 
 
 def release_freed_memory() -> None:

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import orjson
 
-from framequeue.store.records import Records
+from framequeue.state.channels import Subscriber
+from framequeue.state.connection import State
 from tests.chaos.load import until
 
 READERS = 16
@@ -16,9 +17,13 @@ PATIENCE_SECONDS = 300  # Longer than a job's retries.
 
 def count_endings(settings):
     """By id, how often Redis announces a job's end from now on. It announces each in the step that makes it."""
-    records, endings = Records(settings), Counter()
-    listening = (threading.Event(), "fq:finished", lambda ids: endings.update(ids or ()))
-    threading.Thread(target=records.listen_until, args=listening, daemon=True).start()
+    subscriber, endings = Subscriber(State(settings)), Counter()
+
+    def listen():
+        with subscriber.finished_jobs(lambda ids: endings.update(ids or ())):
+            asyncio.run(subscriber.run())
+
+    threading.Thread(target=listen, daemon=True).start()
     return endings
 
 

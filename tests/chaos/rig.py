@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from framequeue.jobs.errors import SetupError
 from framequeue.processes import python_command
+from framequeue.schema.errors import SetupError
 from tests.chaos.witness import Journal
 from tests.support.servers import Site, free_port
 

@@ -14,7 +14,7 @@ SHORT = ["--jobs", "1000", "--rate", "50", "--lease", "3", "--calm", "0.3", "--o
 SOME = ["kill_worker_and_time_recovery", "freeze_worker_past_its_lease", "kill_model", "kill_api", "kill_dispatchers"]
 SOME += ["kill_redis", "freeze_redis", "fill_redis_memory", "fill_redis_disk", "store_errors", "store_stalls"]
 SOME += ["lose_redis_replies", "store_stays_away", "another_key_floods_and_hangs"]
-TOKEN_CHECK = "if holds(id, token) then endings[ending]"
+TOKEN_CHECK = "if holds(id, outcome.token) then"
 
 
 def chaos(*arguments, **variables):
@@ -33,10 +33,10 @@ def test_the_promise_holds_through_faults_of_every_part():
 @pytest.mark.slow
 def test_it_fails_without_the_token_check_in_the_commit(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src")
-    script = tmp_path / "src/framequeue/store/records.lua"
+    script = tmp_path / "src/framequeue/state/lua/attempts.lua"
     source = script.read_text()
     assert source.count(TOKEN_CHECK) == 1
-    script.write_text(source.replace(TOKEN_CHECK, "if fields(id, 'status') == 'running' then endings[ending]"))
+    script.write_text(source.replace(TOKEN_CHECK, "if job_fields(id, 'status') == 'running' then"))
     only = ["--jobs", "1", "--faults", "1", "--only", "freeze_worker_past_its_lease"]
     code, report = chaos(*only, PYTHONPATH=str(tmp_path / "src"), TMPDIR=str(tmp_path))
     assert (code, "a worker that had lost its claim decided a job" in report) == (1, True), report

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from framequeue.jobs.errors import PassingError
-from framequeue.store.sources import open_blobs
+from framequeue.schema.errors import TransientError
+from framequeue.storage.blobs import Blobs
 from tests.chaos.disks import UNSHARE, filled, may_mount, mounted
 from tests.chaos.rig import ROOT
 from tests.support.inputs import GREEN, picture
@@ -53,8 +53,8 @@ def test_a_connection_that_breaks_inside_100_continue_is_a_passing_fault(site):
         threading.Thread(target=answer_half, daemon=True).start()
         site.values.update(storage_url="s3://ours", s3_endpoint_url=f"http://127.0.0.1:{listener.getsockname()[1]}")
         site.values.update(s3_access_key="user", s3_secret_key="password", s3_region="us-east-1")
-        with pytest.raises(PassingError):
-            open_blobs(site.settings).put("results/a", b"a")
+        with pytest.raises(TransientError):
+            Blobs(site.settings).put("results/a", b"a")
 
 
 def serve_through_a_full_disk(folder):

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar, NamedTuple
 
-from framequeue.jobs.errors import PassingError
 from framequeue.models import Model, Params, Unfinished
+from framequeue.schema.errors import TransientError
 
 STEP_SECONDS = 0.1
 EVERY_JOB = "all"
@@ -77,7 +77,7 @@ class Witness(Model):
         stumbles = params.stumble and not self.journal.released(params.name)
         run = self.journal.note(params.name)
         if stumbles:
-            raise PassingError("stumbled", "it has not been released")
+            raise TransientError("stumbled", "it has not been released")
         seen = given if isinstance(given, str) else given.pixels[0, 0, 0].tolist()
         result = {"run": run, "seen": seen, "padding": "x" * params.padding}
         return SimpleNamespace(params=params, names=(params.name, params.group, run), result=result)

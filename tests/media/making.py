@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from framequeue.jobs.errors import JobError
 from framequeue.media import Picture, open_media
+from framequeue.schema.errors import JobError
 
 RATE = 10
 B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"

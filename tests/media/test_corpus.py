@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from framequeue.jobs.errors import JobError
 from framequeue.media import open_media
+from framequeue.schema.errors import JobError
 from tests.media.making import code_of, difference, patches_of
 
 CORPUS = Path(__file__).resolve().parents[3] / "shared" / "media" / "awkward"

@@ -10,7 +10,7 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from framequeue.jobs.errors import JobError
+from framequeue.schema.errors import JobError
 from tests.media.making import card, encoded, read_all, refusal_of, saved, texture
 
 PICTURES = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "HEIF", "AVIF"]

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from framequeue.jobs.errors import JobError
 from framequeue.media import Video, open_media
+from framequeue.schema.errors import JobError
 from tests.media.test_corpus import CORPUS
 
 REPORTED = CORPUS.with_name("reported")

@@ -7,8 +7,8 @@ import av
 import numpy as np
 import pytest
 
-from framequeue.jobs.errors import JobError
 from framequeue.media import open_media
+from framequeue.schema.errors import JobError
 from tests.media.handmade import remuxed
 from tests.media.making import B_FRAMES, RATE, card, code_of, codes_at, encoded
 

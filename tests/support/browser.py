@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from framequeue.cli.programs import conda_program
+from framequeue.local.programs import conda_program
 from tests.support.servers import CACHE
 
 

@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from framequeue.cli.programs import conda_program
+from framequeue.local.programs import conda_program
 from framequeue.processes import python_command
 from tests.support.servers import CACHE, eventually
 

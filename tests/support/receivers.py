@@ -7,8 +7,9 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from framequeue.jobs.job import new_id
-from framequeue.store.records import NewJob, Outcome
+from framequeue.schema.job import new_id
+from framequeue.state.claims import Outcome
+from framequeue.state.jobs import NewJob
 from tests.support.servers import eventually
 
 HANG = "hang"

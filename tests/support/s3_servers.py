@@ -10,7 +10,7 @@ import psutil
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from framequeue.cli.programs import conda_program
+from framequeue.local.programs import conda_program
 from tests.support.servers import CACHE, eventually, free_port
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -13,8 +13,8 @@ import httpx
 import psutil
 import redis
 
-from framequeue.cli.valkey import Valkey
 from framequeue.client.local import running
+from framequeue.local.valkey import Valkey
 from framequeue.processes import Process, python_command
 from framequeue.settings import Settings
 

@@ -1,6 +1,5 @@
 """Puts the routes together."""
 
-import asyncio
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,44 +8,30 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.routing import Route
 
-from framequeue.api import (
-    batches,
-    compat,
-    dashboard,
-    files,
-    health,
-    jobs,
-    keys,
-    notifications,
-    previews,
-    search,
-    uploads,
-    webhooks,
-)
-from framequeue.api.bodies import DeclaredBodies
-from framequeue.api.guard import Guard
-from framequeue.api.openai import routes as openai
+from framequeue.api import dashboard
+from framequeue.api.auth.guard import Guard
+from framequeue.api.parsing.bodies import DeclaredBodies
 from framequeue.api.problems import DOCUMENTED, handle_errors
+from framequeue.api.protocols import compat
+from framequeue.api.protocols.openai import routes as openai
+from framequeue.api.routes import batches, health, jobs, keys, s3_events, search, thumbnails, uploads, webhooks
 from framequeue.api.service import Service
-from framequeue.api.threads import Line
 from framequeue.threads import ThreadGroup
 
 
 def create_app(service: Service, threads: ThreadGroup | None = None) -> FastAPI:
-    """Its background work runs in `threads`, so that a server can stop when a part of that ends."""
-    start = (threads or ThreadGroup(lambda: None)).start
+    """Its background work runs in `threads`, so that a server can stop when any of it ends."""
+    group = threads or ThreadGroup(lambda: None)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        stop = threading.Event()
-        loop = asyncio.get_running_loop()
-        loop.set_default_executor(Line())
-        start(service.waiters.listen_until, stop, loop)
         # Jobs must expire and come back even when no worker is left to see to it.
-        start(service.queue.sweep_until, stop)
-        start(service.callers.refresh_until, stop)
-        yield
+        group.start(service.queue.sweep_until, stop := threading.Event())
+        with service.subscriber.finished_jobs(service.waiters.wake):
+            async with group.running(service.subscriber.run(), service.callers.refresh_forever()):
+                yield
         stop.set()
+        await service.queue.state.close_async()
 
     app = FastAPI(
         title="framequeue",
@@ -63,8 +48,8 @@ def create_app(service: Service, threads: ThreadGroup | None = None) -> FastAPI:
     app.state.service = service
     # As a plain route, ahead of the one that documents it: FastAPI's handling would double the cost of a job.
     app.router.routes.insert(0, Route(jobs.router.prefix, jobs.submit_job, methods=["POST"]))
-    own = (jobs, files, uploads, batches, search, webhooks, notifications, keys, health)
-    for routes in (*own, compat, openai, previews, dashboard):
+    own = (jobs, uploads, batches, search, webhooks, s3_events, keys, health)
+    for routes in (*own, compat, openai, thumbnails, dashboard):
         app.include_router(routes.router)
     handle_errors(app)
     app.add_middleware(DeclaredBodies)

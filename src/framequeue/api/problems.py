@@ -9,14 +9,14 @@ import msgpack
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
-from redis import RedisError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from framequeue.api.openai import envelope as openai
-from framequeue.jobs.errors import JobError, PassingError
-from framequeue.jobs.wording import without_secrets_in
+from framequeue.api import openai_errors as openai
+from framequeue.schema.addresses import without_secrets_in
+from framequeue.schema.errors import JobError, TransientError
+from framequeue.state.errors import RedisError
 
 log = logging.getLogger(__name__)
 
@@ -80,14 +80,14 @@ def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping
 
 
 def problem(scope: Scope, error: JobError) -> Response:
-    status = 503 if isinstance(error, PassingError) else STATUS_BY_CODE.get(error.code, 422)
+    status = 503 if isinstance(error, TransientError) else STATUS_BY_CODE.get(error.code, 422)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}.get(status)
     return _respond(scope, status, error.code, error.message, headers)
 
 
-def redis_away(error: RedisError) -> JobError:
+def redis_unavailable(error: RedisError) -> JobError:
     log.warning("Redis failed: %s", error)
-    return PassingError("redis_unavailable", "Redis is not available; try again")
+    return TransientError("redis_unavailable", "Redis is not available; try again")
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -101,7 +101,7 @@ async def _handle(request: Request, error: Exception) -> Response:
             faults = (f"{'.'.join(map(str, x['loc'][1:])) or 'body'}: {x['msg']}" for x in error.errors())
             return problem(scope, JobError("invalid_request", "; ".join(faults)))
         case RedisError():
-            return problem(scope, redis_away(error))
+            return problem(scope, redis_unavailable(error))
         case ClientDisconnect():
             return problem(scope, JobError("malformed_request", "the client hung up"))
         case _:

@@ -6,10 +6,10 @@ from types import FrameType
 import uvicorn
 
 from framequeue.api.app import create_app
-from framequeue.api.callers import is_loopback
-from framequeue.api.connections import Connection, connection_limit
+from framequeue.api.auth.callers import is_loopback
+from framequeue.api.connection_limit import CountedConnection, connection_limit
 from framequeue.api.service import Service
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 from framequeue.threads import ThreadGroup
 
 STOP_PATIENCE_SECONDS = 5
@@ -37,7 +37,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 create_app(service, self._threads),
-                http=Connection,
+                http=CountedConnection,
                 ws="none",  # No route takes one, and an upgraded connection would not be counted.
                 log_config=None,
                 access_log=False,  # It would hold the signatures of upload addresses.

@@ -1,17 +1,13 @@
-"""Wakes the requests that wait for a job. One subscription serves them all."""
+"""Wakes the requests that wait for a job."""
 
 import asyncio
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from framequeue.store.records import Records
-
 
 class Waiters:
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self) -> None:
         self._events: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
         self.closing = False
 
@@ -30,14 +26,10 @@ class Waiters:
     def close(self) -> None:
         """Ends every wait, so that the server can stop."""
         self.closing = True
-        self._wake(None)
+        self.wake(None)
 
-    def _wake(self, ids: list[str] | None) -> None:
+    def wake(self, ids: list[str] | None) -> None:
+        """Wakes the requests that wait for these jobs or, with None, all of them."""
         for id in self._events if ids is None else ids:
             for event in self._events.get(id, ()):
                 event.set()
-
-    def listen_until(self, stop: threading.Event, loop: asyncio.AbstractEventLoop) -> None:
-        self._records.listen_until(
-            stop, "fq:finished", lambda ids: self._events and loop.call_soon_threadsafe(self._wake, ids)
-        )

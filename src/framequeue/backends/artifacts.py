@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 MANIFEST = "manifest.json"
 
 
-class Manifest(BaseModel):
+class ArtifactManifest(BaseModel):
     recipe: dict[str, Any]
     files: dict[str, str]  # Their SHA-256.
 
@@ -75,7 +75,7 @@ class Artifact:
 
     def _fault(self) -> str | None:
         try:
-            manifest = Manifest.model_validate_json((self.folder / MANIFEST).read_bytes())
+            manifest = ArtifactManifest.model_validate_json((self.folder / MANIFEST).read_bytes())
         except FileNotFoundError:
             return "it has not been compiled for these weights, code, settings and SDK"
         except ValidationError:
@@ -93,5 +93,5 @@ class Artifact:
         scratch.mkdir()
         make(scratch)
         files = {str(x.relative_to(scratch)): file_digest(x) for x in sorted(scratch.rglob("*")) if x.is_file()}
-        (scratch / MANIFEST).write_text(Manifest(recipe=self._recipe, files=files).model_dump_json(indent=2))
+        (scratch / MANIFEST).write_text(ArtifactManifest(recipe=self._recipe, files=files).model_dump_json(indent=2))
         publish(scratch, self.folder)

@@ -57,12 +57,12 @@ class Backend(ABC):
 
         `probe` does some typical work with the module. Its results, a row for each sample, are compared and timed.
         `leeway` multiplies the error allowed, for results that are not themselves the answer.
-        `first_alone` does that work for the first sample by itself, to check that company does not change a result.
+        `first_alone` does that work for the first sample by itself, to check that other rows do not change a result.
         """
 
     @abstractmethod
     def free_memory(self) -> int:
-        """In bytes."""
+        """The bytes that are free on the device."""
 
     def check_health(self) -> None:  # noqa: B027
         """Called after a model's error. Ends the process if the device is at fault, so that the jobs run again."""

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from framequeue.backends.base import Backend
+from framequeue.backends.neuron.cores import VISIBLE_CORES, listed_cores
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import SetupError
 from framequeue.processes import python_command
+from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 GPU = r"cuda(:[0-9]+)?"
-VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
 NEURON = r"neuron(:[0-9]{1,3}(-[0-9]{1,3})?)?"
 CORES_PER_CHIP = 2
 DEVICE_FILES = Path("/dev")
@@ -105,12 +105,6 @@ def pin_gpu(*devices: str) -> None:
     if torch.cuda.is_initialized() or len(gpu_names()) != len(devices):  # type: ignore[no-untyped-call]
         message = f"CUDA started before {devices[0]!r} could be pinned; set {VISIBLE} to that GPU and use 'cuda'"
         raise SetupError(message)
-
-
-def listed_cores(listed: str) -> list[int]:
-    """Such as `0-3,6`."""
-    spans = [span.split("-") for span in listed.split(",") if span.strip()]
-    return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
 
 
 def pin_cores(device: str) -> None:

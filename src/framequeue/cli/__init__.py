@@ -1,1 +1,1 @@
-"""The command line: `commands` reads it, and the modules here do the work."""
+"""The command line. `commands` reads the options, the modules here do the work, and `render` prints it."""

@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from framequeue.cli.output import printable
-from framequeue.jobs.errors import JobError, SetupError
+from framequeue.cli.render.terminal import printable
 from framequeue.media import Video, open_media
+from framequeue.schema.errors import JobError, SetupError
 
 
 def _save(path: Path, folder: Path, count: int, start: float, end: float | None, keyframes: bool) -> dict[str, Any]:

@@ -59,8 +59,8 @@ def main() -> None:
     except ModuleNotFoundError as error:
         sys.exit(f"framequeue: this command needs {error.name}; install framequeue with its [all] extra, or its role's")
     except Exception as error:
-        from framequeue.cli.output import printable
-        from framequeue.jobs.errors import JobError, SetupError
+        from framequeue.cli.render.terminal import printable
+        from framequeue.schema.errors import JobError, SetupError
 
         if not isinstance(error, JobError | SetupError | OSError):
             raise

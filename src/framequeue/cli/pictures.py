@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from framequeue.cli.output import note
+from framequeue.cli.render.terminal import note
 from framequeue.client import Client
-from framequeue.jobs.errors import SetupError, explain
-from framequeue.jobs.job import Job
-from framequeue.jobs.request import Input
+from framequeue.schema.errors import SetupError, explain
+from framequeue.schema.job import Job
+from framequeue.schema.request import Input
 
 
 def ids_input(argument: str) -> Input:

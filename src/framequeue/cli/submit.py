@@ -6,14 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from framequeue.cli.output import note, print_job, printable
 from framequeue.cli.pictures import ids_input, save_pictures
+from framequeue.cli.render.jobs import print_job
+from framequeue.cli.render.terminal import note, printable
 from framequeue.client import Client
 from framequeue.client.client import INPUT_FAULTS
 from framequeue.client.inputs import is_address, media_in
-from framequeue.jobs.errors import JobError, SetupError
-from framequeue.jobs.job import Job
-from framequeue.jobs.request import Input
+from framequeue.schema.errors import JobError, SetupError
+from framequeue.schema.job import Job
+from framequeue.schema.request import Input
 
 Source = tuple[str, list[Path | Input]]  # A job's name and inputs.
 

@@ -3,9 +3,9 @@
 from framequeue.client.client import Client
 from framequeue.client.connection import Location
 from framequeue.client.webhooks import verify_webhook
-from framequeue.jobs.batch import Batch
-from framequeue.jobs.errors import JobError, SetupError
-from framequeue.jobs.job import Job
-from framequeue.jobs.request import Input
+from framequeue.schema.batch import Batch
+from framequeue.schema.errors import JobError, SetupError
+from framequeue.schema.job import Job
+from framequeue.schema.request import Input
 
 __all__ = ["Batch", "Client", "Input", "Job", "JobError", "Location", "SetupError", "verify_webhook"]

@@ -22,12 +22,12 @@ from framequeue.client.inputs import File, PathName, Source
 from framequeue.client.progress import progress_bar
 from framequeue.client.results import Item, Succeeded, follow_text
 from framequeue.client.webhooks import WebhookEvent, verify_webhook
-from framequeue.jobs.batch import Action, Batch, Format, Match
-from framequeue.jobs.errors import JobError, SetupError
-from framequeue.jobs.job import UNFINISHED, Job
-from framequeue.jobs.names import named_kind
-from framequeue.jobs.request import Input, Priority
-from framequeue.jobs.workers import ModelInfo
+from framequeue.schema.batch import Action, Batch, Format, Match
+from framequeue.schema.errors import JobError, SetupError
+from framequeue.schema.file_names import named_kind
+from framequeue.schema.job import UNFINISHED, Job
+from framequeue.schema.request import Input, Priority
+from framequeue.schema.workers import ModelInfo
 from framequeue.settings import Settings
 
 # Refusals that concern one input. Any other would be the same for them all.
@@ -119,7 +119,7 @@ class Client:
         self, task: str, *sources: Source, idempotency_key: str | None = None, **options: Unpack[JobOptions]
     ) -> Job:
         """Returns once the job is safe on the service's disk. A string is a path or an address."""
-        return self._submit(task, sources, options, once=idempotency_key)
+        return self._submit(task, sources, options, idempotency_key=idempotency_key)
 
     def run(
         self, task: str, *sources: Source, timeout: float | None = None, **options: Unpack[JobOptions]
@@ -194,13 +194,21 @@ class Client:
         self.request("DELETE", _path("jobs", job))
 
     def _submit(
-        self, task: str, sources: Sequence[Source], options: JobOptions, *, once: str | None = None, wait: float = 0
+        self,
+        task: str,
+        sources: Sequence[Source],
+        options: JobOptions,
+        *,
+        idempotency_key: str | None = None,
+        wait: float = 0,
     ) -> Job:
         fields = _given({"task": task, **options})
         texts = [fields.pop("text")] if isinstance(fields.get("text"), str) else fields.pop("text", ())
-        headers = {"Prefer": f"wait={wait}"} | ({"Idempotency-Key": once} if once else {})
+        headers = {"Prefer": f"wait={wait}"} | ({"Idempotency-Key": idempotency_key} if idempotency_key else {})
         with ExitStack() as opened:
-            given = [self._prepare(source, opened, once) for source in sources] + [Input(text=x) for x in texts]
+            given = [self._prepare(source, opened, idempotency_key) for source in sources] + [
+                Input(text=x) for x in texts
+            ]
             if any(isinstance(x, File) for x in given):
                 if len(sources) == 1 and isinstance(sources[0], str | os.PathLike):
                     name = Path(sources[0]).name.encode(errors="replace").decode()
@@ -215,11 +223,11 @@ class Client:
                 body = _json(fields | {"inputs": given}, headers)
             return Job.model_validate_json(self.request("POST", "/v1/jobs", **body).content)
 
-    def _prepare(self, source: Source, opened: ExitStack, once: str | None) -> Input | File:
+    def _prepare(self, source: Source, opened: ExitStack, idempotency_key: str | None) -> Input | File:
         if isinstance(given := inputs.open_source(source), Input):
             return given
         opened.enter_context(given.content)
-        return (given.size in inputs.PRESIGNED_BYTES and inputs.upload(self._service, given, once)) or given
+        return (given.size in inputs.PRESIGNED_BYTES and inputs.upload(self._service, given, idempotency_key)) or given
 
     @contextmanager
     def _canceled_if_left(self, job: Job) -> Iterator[None]:
@@ -252,7 +260,6 @@ class Client:
     def start_batch(self, source: PathName, *, task: str, out: PathName, **options: Unpack[BatchOptions]) -> Batch:
         """Runs a task over a folder, an S3 prefix or a list of addresses. The batch goes on without this client."""
         fields = {"source": inputs.address(source), "task": task, "out": inputs.address(out), **options}
-        fields["force"] = options.get("force") or None  # A 0.4.0 service refuses the field.
         if moment := options.get("finish_by"):
             fields["finish_by"] = moment.astimezone()  # One with no zone is on this machine's clock.
         try:
@@ -274,7 +281,7 @@ class Client:
         return Batch.model_validate_json(self.request("GET", _path("batches", batch)).content)
 
     def batches(self) -> list[Batch]:
-        """The newest."""
+        """The 20 newest batches."""
         return [Batch.model_validate(batch) for batch in self.request("GET", "/v1/batches").json()["batches"]]
 
     def wait_batch(self, batch: str | Batch, *, watch: Callable[[Batch], object] = lambda batch: None) -> Batch:

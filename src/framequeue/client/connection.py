@@ -4,14 +4,16 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
+from httpx_sse import EventSource
 from pydantic import SecretStr
 
-from framequeue.jobs.batch import OWNER_HEADER
-from framequeue.jobs.errors import JobError, SetupError
+from framequeue.schema.batch import OWNER_HEADER
+from framequeue.schema.errors import JobError, SetupError
 
 OUTAGE_PATIENCE_SECONDS = 30
 BUSY_PATIENCE_SECONDS = 600
@@ -92,21 +94,8 @@ class Connection:
 
     def events(self, path: str) -> Generator[tuple[str, str]]:
         """The names and data of server-sent events, until the stream ends or breaks."""
-        response = self.request("GET", path, stream=True)
-        rest, name = b"", ""
-        try:
-            for chunk in response.iter_bytes():
-                *lines, rest = (rest + chunk).split(b"\n")  # `iter_lines` would also split at a U+2028 in the data.
-                for line in lines:
-                    field, _, value = line.decode().partition(": ")
-                    if field == "event":
-                        name = value.strip()
-                    elif field == "data":
-                        yield name, value
-        except httpx.TransportError:
-            return
-        finally:
-            response.close()
+        with closing(self.request("GET", path, stream=True)) as response, suppress(httpx.TransportError):
+            yield from ((event.event, event.data) for event in EventSource(response).iter_sse() if event.data)
 
 
 def _refusal(response: httpx.Response) -> Exception:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeAlias
 import httpx
 
 from framequeue.client.connection import Connection
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.names import why_passed_over
-from framequeue.jobs.request import Input
+from framequeue.schema.errors import JobError
+from framequeue.schema.file_names import why_passed_over
+from framequeue.schema.request import Input
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -95,12 +95,12 @@ def inline(source: Source) -> Input:
         return Input(url="data:;base64," + base64.b64encode(content.read()).decode())
 
 
-def upload(service: Connection, file: File, once: str | None = None) -> Input | None:
+def upload(service: Connection, file: File, idempotency_key: str | None = None) -> Input | None:
     """None if the store does not take it from here, as when only the service can reach that."""
     headers = {}
-    if once:  # The same address again, or the job would count as a different request.
+    if idempotency_key:  # The same address again, or the job would count as a different request.
         file.content.seek(0)
-        digest = hashlib.file_digest(file.content, lambda: hashlib.sha256(once.encode()))  # type: ignore[call-overload]
+        digest = hashlib.file_digest(file.content, lambda: hashlib.sha256(idempotency_key.encode()))  # type: ignore[call-overload]
         headers["Idempotency-Key"] = digest.hexdigest()
     granted = service.request("POST", "/v1/uploads", headers=headers, params={"size": file.size}).json()
     target = granted["upload_url"]

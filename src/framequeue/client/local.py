@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from framequeue.catalog import load_catalog
 from framequeue.client.connection import Connection, Location
-from framequeue.jobs.errors import JobError, SetupError
 from framequeue.processes import python_command
+from framequeue.schema.errors import JobError, SetupError
 from framequeue.settings import Settings
 
 log = logging.getLogger(__name__)

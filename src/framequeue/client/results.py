@@ -9,9 +9,9 @@ from pydantic_core import from_json
 
 from framequeue.client.connection import Connection
 from framequeue.client.inputs import Source
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.growing import GrowingText
-from framequeue.jobs.job import UNFINISHED, Job
+from framequeue.schema.errors import JobError
+from framequeue.schema.job import UNFINISHED, Job
+from framequeue.schema.text_stream import TextStream
 
 RECONNECT_SECONDS = 0.5
 
@@ -45,7 +45,7 @@ class Item(NamedTuple):
 
 def follow_text(service: Connection, id: str) -> Generator[str]:
     """Connects again until the job has ended. Raises unless it succeeded."""
-    text = GrowingText()
+    text = TextStream()
     while True:
         with closing(service.events(f"/v1/jobs/{id}/events")) as events:
             for name, data in events:

@@ -6,9 +6,9 @@ from datetime import datetime
 from pydantic import BaseModel
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from framequeue.jobs.batch import Batch
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.job import Job
+from framequeue.schema.batch import Batch
+from framequeue.schema.errors import JobError
+from framequeue.schema.job import Job
 
 
 class WebhookEvent(BaseModel):

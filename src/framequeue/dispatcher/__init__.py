@@ -1,1 +1,1 @@
-"""The role that runs batches: it lists, feeds the workers, and writes the output. It loads no model."""
+"""The role that runs batches, sends webhooks, makes thumbnails and removes old data. It loads no model."""

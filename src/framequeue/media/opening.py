@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import BinaryIO
 
-from framequeue.jobs.errors import JobError
 from framequeue.media.boxes import read_at
 from framequeue.media.pictures import jpeg
 from framequeue.media.pictures.camera_raw import RawPicture, is_camera_raw
@@ -17,6 +16,7 @@ from framequeue.media.videos.animation import Animation, frame_durations
 from framequeue.media.videos.demuxer import Demuxer
 from framequeue.media.videos.stream import Stream
 from framequeue.media.videos.video import Video
+from framequeue.schema.errors import JobError
 
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _THREE_FRAMES_BYTES = 2**26

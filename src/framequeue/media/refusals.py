@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from av.error import FFmpegError
 from PIL import Image
 
-from framequeue.jobs.errors import JobError
+from framequeue.schema.errors import JobError
 
 MAX_PIXELS = 300_000_000
 MAX_SIDE = 250_000  # Each row, and each weight of a resize, takes memory of its own.

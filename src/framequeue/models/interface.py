@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from framequeue.backends.base import Array, Backend
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.media import Kind
-from framequeue.jobs.request import MAX_FRAMES, Input
+from framequeue.schema.errors import JobError
+from framequeue.schema.media import Kind
+from framequeue.schema.request import MAX_FRAMES, Input
 
 Resample = Literal["bicubic", "bilinear", "lanczos"]
 InputKind = Kind | Literal["image_ids"]
@@ -132,4 +132,9 @@ class Model(ABC):
 
     @abstractmethod
     def run(self, batch: list[Any]) -> Sequence[Result | Unfinished | JobError]:
-        """One answer for each item, in order. A result holds JSON values, NumPy arrays or Pillow images."""
+        """Returns one answer for each item, in order. A result holds JSON values, NumPy arrays or Pillow images.
+
+        If it raises, it is called again on each half of the items, so it must be safe to repeat. NaN or infinity in a
+        result fails that job. For `embed`, a result is `{"embeddings": [...]}`, with one vector for each input, all of
+        one length.
+        """

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from framequeue.backends.base import Backend
 from framequeue.backends.cpu.machine import free_memory
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 
 _held_for_life: list[FileLock] = []
 

@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from framequeue.backends.base import Array
-from framequeue.jobs.media import Kind
 from framequeue.models.interface import Frames, Params, Result
+from framequeue.schema.media import Kind
 
 MAX_PROMPT_CHARACTERS = 2**22
 

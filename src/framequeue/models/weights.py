@@ -10,7 +10,7 @@ import numpy as np
 from framequeue.backends.artifacts import remembered_digest
 from framequeue.backends.base import Array
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 
 # No pickles and no code.
 WANTED_FILES = ["*.json", "*.safetensors", "*.jinja"]

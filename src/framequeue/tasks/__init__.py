@@ -1,1 +1,1 @@
-"""From a request to a queued job: routing, checking, submitting, and the Celery app."""
+"""From a request to a queued job, and back to its JSON: routing, submitting, the Celery app and the archive."""

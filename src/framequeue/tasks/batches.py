@@ -9,21 +9,23 @@ from typing import Any
 import orjson
 
 from framequeue.catalog import Entry
-from framequeue.jobs.batch import BATCH_PREFIX, BatchRequest
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.job import new_id
-from framequeue.jobs.keys import Key
-from framequeue.jobs.names import address_kind
-from framequeue.jobs.request import Input, JobRequest
-from framequeue.jobs.wording import without_secrets
+from framequeue.inputs.locations import open_location
+from framequeue.inputs.sources import PINNED, Sources, as_owner
 from framequeue.models import Params
 from framequeue.models.fingerprint import code_digest, local_weights_digest
-from framequeue.store.batches import Item, Plan
-from framequeue.store.outputs.hold import wait_until_free
-from framequeue.store.outputs.manifest import Recipe, check_output, read_manifest
-from framequeue.store.places import open_place
-from framequeue.store.records import for_key
-from framequeue.store.sources import PINNED, Sources, as_owner, bucket_and_key, scheme
+from framequeue.outputs.hold import wait_until_free
+from framequeue.outputs.manifest import check_output, read_manifest
+from framequeue.schema.addresses import bucket_and_key, scheme, without_secrets
+from framequeue.schema.batch import BATCH_PREFIX, BatchRequest
+from framequeue.schema.errors import JobError
+from framequeue.schema.file_names import address_kind
+from framequeue.schema.job import new_id
+from framequeue.schema.keys import Key
+from framequeue.schema.recipe import Recipe
+from framequeue.schema.request import Input, JobRequest
+from framequeue.state import batches
+from framequeue.state.batches import NewItem, Plan
+from framequeue.state.encoding import for_key
 from framequeue.tasks.queue import Queue
 from framequeue.tasks.routing import Router
 from framequeue.tasks.submission import MAX_RECORD_BYTES
@@ -67,25 +69,33 @@ def take_fingerprint(entry: Entry, cache: Path) -> dict[str, str | None]:
 
 
 def submit_batch(
-    queue: Queue, router: Router, key: Key, request: BatchRequest, once: str | None, *, owner: bool, cache: Path
+    queue: Queue,
+    router: Router,
+    key: Key,
+    request: BatchRequest,
+    idempotency_key: str | None,
+    *,
+    owner: bool,
+    cache: Path,
 ) -> str:
-    """Refuses at once what the dispatcher would refuse later. Gives the batch's id."""
+    """Refuses at once what the dispatcher would refuse later. Returns the batch's id."""
     if len(request.model_dump_json()) > MAX_RECORD_BYTES:
         raise JobError("too_large", f"a batch's patterns, params and metadata may take {MAX_RECORD_BYTES} bytes")
     recipe, _ = find_recipe(router, request)
     recipe.fingerprint = take_fingerprint(router.entry(recipe.model), cache)
     id = BATCH_PREFIX + new_id()
     sources = queue.sources_for(key, id)
-    out = open_place(sources, request.out, owner=owner, write=True)
+    out = open_location(sources, request.out, owner=owner, write=True)
     source = _source_url(sources, request.source, owner)
     request = request.model_copy(update={"source": source, "out": out.url, "model": recipe.model})
     if not request.dry_run:
-        wait_until_free(out, queue.batches.knows)
+        wait_until_free(out, queue.has_batch)
     check_output(out, read_manifest(out)[0], recipe, request.params, overwrite=request.overwrite)
     # "07:00" is another moment on another day, and the same command still.
     command = request.model_dump(exclude={"finish_by", "webhook", "force"}) | {"source": without_secrets(source)}
     digest = for_key(key.name, _digest(command))
-    return queue.batches.create(id, Plan(request=request, recipe=recipe, owner=owner, key=key.name), digest, once)
+    plan = Plan(request=request, recipe=recipe, owner=owner, key=key.name)
+    return queue.state.run(batches.create(id, plan, digest, idempotency_key))
 
 
 def _source_url(sources: Sources, url: str, owner: bool) -> str:
@@ -93,17 +103,17 @@ def _source_url(sources: Sources, url: str, owner: bool) -> str:
     if scheme(url) == "file":
         path = sources.allowed_path(as_owner(url, owner))
         if path.is_dir():
-            return open_place(sources, url, owner=owner).url
+            return open_location(sources, url, owner=owner).url
         sources.describe(as_owner(url, owner))
         return path.as_uri()
     if scheme(url) != "s3":
         sources.check(without_name(url))
         return url
-    place = open_place(sources, url, owner=owner)
-    if list(islice(place.walk(), 1)):
-        return place.url
+    location = open_location(sources, url, owner=owner)
+    if list(islice(location.walk(), 1)):
+        return location.url
     if url.endswith("/") or not bucket_and_key(url)[1]:
-        raise JobError("input_not_found", f"there is nothing under {place.url}")
+        raise JobError("input_not_found", f"there is nothing under {location.url}")
     sources.describe(url)
     return url
 
@@ -118,9 +128,9 @@ def readable_url(uri: str, version: str, owner: bool) -> str:
     return f"{PINNED}{version} {uri}" if version and scheme(uri) == "s3" else as_owner(uri, owner)
 
 
-def new_item(batch: str, url: str, version: str, given_params: Any, params: Params) -> Item:
+def new_item(batch: str, url: str, version: str, given_params: Any, params: Params) -> NewItem:
     id = hashlib.sha256(f"{batch} {version} {url}".encode()).hexdigest()[:32]
     spec = orjson.dumps({"inputs": [{"url": url}], "params": given_params})
     if address_kind(url) != "video":
-        return Item(id, params.batch_places(1), spec)
-    return Item(id, params.batch_places(params.frames) * (PIECES_IN_HAND if params.segment_seconds else 1), spec)
+        return NewItem(id, params.batch_places(1), spec)
+    return NewItem(id, params.batch_places(params.frames) * (PIECES_IN_HAND if params.segment_seconds else 1), spec)

@@ -1,10 +1,10 @@
 """Which model takes a request, and whether it can."""
 
 from framequeue.catalog import Entry, find_entry
-from framequeue.jobs.errors import JobError, SetupError, validated
-from framequeue.jobs.request import Input, JobRequest
-from framequeue.jobs.workers import ModelInfo
 from framequeue.models import Model, Params
+from framequeue.schema.errors import JobError, SetupError, validated
+from framequeue.schema.request import Input, JobRequest
+from framequeue.schema.workers import ModelInfo
 
 
 def model_class(entry: Entry) -> type[Model]:

@@ -3,7 +3,7 @@
 import math
 from statistics import mean
 
-from framequeue.jobs.workers import WorkerInfo
+from framequeue.schema.workers import WorkerInfo
 
 CLEAR_WITHIN_SECONDS = 60
 

@@ -5,25 +5,18 @@ import json
 from typing import NamedTuple
 
 import orjson
-from pydantic import BaseModel, JsonValue
 from pydantic_core import to_json
 
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.names import address_kind
-from framequeue.jobs.request import Input, JobRequest
-from framequeue.jobs.workers import queue_of
+from framequeue.inputs.sources import STORED, origin
 from framequeue.models import Params
-from framequeue.store.records import NewJob, microseconds
-from framequeue.store.sources import STORED, origin
+from framequeue.schema.errors import JobError
+from framequeue.schema.file_names import address_kind
+from framequeue.schema.request import Input, JobRequest, Spec
+from framequeue.schema.workers import queue_of
+from framequeue.state.encoding import microseconds
+from framequeue.state.jobs import NewJob
 
 MAX_RECORD_BYTES = 2**20
-
-
-class Spec(BaseModel):
-    """What a worker needs of a job."""
-
-    inputs: list[Input]
-    params: dict[str, JsonValue]
 
 
 class StoredFile(NamedTuple):
@@ -46,7 +39,9 @@ def _cost(given: Input, params: Params, files: dict[str, StoredFile]) -> int:
     return params.frames if name.startswith("video/") or address_kind(name) == "video" else 1
 
 
-def new_job(id: str, request: JobRequest, model: str, params: Params, files: list[StoredFile], once: str) -> NewJob:
+def new_job(
+    id: str, request: JobRequest, model: str, params: Params, files: list[StoredFile], idempotency_key: str
+) -> NewJob:
     by_url = {file.url: file for file in files}
     spec = Spec(inputs=request.inputs, params=request.params).model_dump_json(exclude_none=True).encode()
     metadata = to_json(request.metadata, inf_nan_mode="null")
@@ -55,15 +50,15 @@ def new_job(id: str, request: JobRequest, model: str, params: Params, files: lis
     return NewJob(
         id=id,
         task=request.task,
-        model=queue_of(model, request.hardware),
+        queue=queue_of(model, request.hardware),
         priority=request.priority,
         cost=params.batch_places(sum(_cost(given, params, by_url) for given in request.inputs)),
         ttl_microseconds=max(1, microseconds(request.ttl)) if request.ttl else 0,
         spec=spec,
         metadata=metadata,
         blobs=orjson.dumps([file.key for file in files]),
-        once=once,
-        digest=_digest(request, by_url) if once else "",
+        idempotency_key=idempotency_key,
+        digest=_digest(request, by_url) if idempotency_key else "",
         webhook=request.webhook or "",
         origin=origin(url for given in request.inputs for url in given.urls),
     )

@@ -1,1 +1,3 @@
-"""The Celery worker of one model: claim, fetch and decode, batch, run, commit."""
+"""The Celery worker of one model: it claims jobs, reads their inputs, runs the model and commits the results."""
+
+MODEL_PROCESS = "framequeue.workers.model_process"

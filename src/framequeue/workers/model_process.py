@@ -10,26 +10,27 @@ import numpy as np
 
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import SetupError
 from framequeue.models import Frames, ImageIds, Request, Unfinished
 from framequeue.models.fingerprint import code_digest, weights_digest
 from framequeue.processes import release_freed_memory
+from framequeue.sandbox.child import Report, answer_calls
+from framequeue.sandbox.messages import FrameBlock
+from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
-from framequeue.workers.child import Report, answer_calls
-from framequeue.workers.encoding import encode_answer
-from framequeue.workers.faults import model_fault
-from framequeue.workers.pieces import Answer, Loaded, Shown, Work
+from framequeue.workers.messages import Answer, LoadedModel, Work
+from framequeue.workers.model_errors import model_fault
+from framequeue.workers.result_encoding import encode_answer
 
 log = logging.getLogger(__name__)
 
 
 def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
-    if any(isinstance(given, Shown) for given in work.inputs):
+    if any(isinstance(given, FrameBlock) for given in work.inputs):
         with next(memories) as memory:
             unread = np.frombuffer(mmap.mmap(memory.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     inputs: list[Frames | ImageIds | str] = []
     for given in work.inputs:
-        if isinstance(given, Shown):
+        if isinstance(given, FrameBlock):
             shape = (given.frames, given.size[1], given.size[0], 3)
             pixels, unread = unread[: math.prod(shape)], unread[math.prod(shape) :]
             inputs.append(Frames(given.kind, pixels.reshape(shape), given.times, given.span))
@@ -38,12 +39,12 @@ def _request(work: Work, memories: Iterator[BinaryIO]) -> Request:
     return Request(work.task, work.params, inputs)
 
 
-class Host:
+class ModelProcess:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._unfinished: dict[int, Any] = {}
 
-    def load(self, files: list[BinaryIO], entry: Entry, settings: Settings) -> Loaded:
+    def load(self, files: list[BinaryIO], entry: Entry, settings: Settings) -> LoadedModel:
         try:
             self._backend = backend = open_backend(entry, settings, self._report)
             code = code_digest(entry)  # Before the load, during which its files may be edited.
@@ -60,7 +61,7 @@ class Host:
             | model.facts
             | ({"code": code} if code else {})
         )
-        return Loaded(model.size, model.keeps_shape, model.resample, facts, weights_digest(entry, settings.cache))
+        return LoadedModel(model.size, model.keeps_shape, model.resample, facts, weights_digest(entry, settings.cache))
 
     def run(self, files: list[BinaryIO], staying: list[int], joining: dict[int, Work]) -> dict[int, Answer]:
         """One step, for unfinished items and new ones, by key. `files` has the pixels of each new one that has any."""
@@ -88,11 +89,11 @@ class Host:
             self._backend.check_health()
             if len(items) == 1:
                 return [model_fault(error)]
-        # Halve the batch until the item at fault stands alone.
+        # Halve the step until the item at fault stands alone.
         self._report("running")
         middle = len(items) // 2
         return self._run(items[:middle]) + self._run(items[middle:])
 
 
 if __name__ == "__main__":
-    answer_calls(Host)
+    answer_calls(ModelProcess)

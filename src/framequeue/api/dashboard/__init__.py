@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, Response
 
-from framequeue.jobs.errors import JobError
+from framequeue.schema.errors import JobError
 
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 FILES = {file.name: file for file in Path(__file__).with_name("static").iterdir() if file.suffix in TYPES}

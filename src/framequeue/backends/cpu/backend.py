@@ -19,7 +19,7 @@ from framequeue.backends.cpu import machine
 from framequeue.backends.cpu.engines import ENGINES, eager
 from framequeue.backends.cpu.tuning import EAGER, Report, tune_engines, tune_layers
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
 
 if TYPE_CHECKING:

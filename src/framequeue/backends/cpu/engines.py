@@ -74,7 +74,7 @@ def export(module: "torch.nn.Module", samples: Array, folder: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Engine(ABC):
+class CpuEngine(ABC):
     name: str
 
     @abstractmethod
@@ -97,7 +97,7 @@ class Engine(ABC):
 
 
 @dataclass(frozen=True)
-class OnnxRuntime(Engine):
+class OnnxRuntime(CpuEngine):
     def suits_machine(self) -> bool:
         return True
 
@@ -127,7 +127,7 @@ class OnnxRuntime(Engine):
 
 
 @dataclass(frozen=True)
-class OpenVino(Engine):
+class OpenVino(CpuEngine):
     int8: bool
     floats: str
     needs_one_of: tuple[str, ...]
@@ -154,7 +154,7 @@ class OpenVino(Engine):
         return lambda rows: np.asarray(request.infer([rows])[0])
 
 
-ENGINES: dict[str, Engine] = {
+ENGINES: dict[str, CpuEngine] = {
     engine.name: engine
     for engine in (
         OnnxRuntime("onnxruntime-int8"),

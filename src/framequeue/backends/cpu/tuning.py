@@ -10,7 +10,7 @@ import numpy as np
 
 from framequeue.backends.agreement import Trial, compare, probed, timed
 from framequeue.backends.base import Array, Build, Forward, Probe
-from framequeue.backends.cpu.engines import ENGINES, Engine, eager, export
+from framequeue.backends.cpu.engines import ENGINES, CpuEngine, eager, export
 
 if TYPE_CHECKING:
     import torch
@@ -35,7 +35,7 @@ def _measure(forward: Forward, samples: Array) -> tuple[Array, float]:
 
 def tune(
     reference: Forward,
-    engines: Iterable[Engine],
+    engines: Iterable[CpuEngine],
     samples: Array,
     exported: Path,
     threads: int,

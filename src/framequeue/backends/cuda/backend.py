@@ -8,13 +8,13 @@ import torch
 
 from framequeue.backends.agreement import Trial
 from framequeue.backends.base import Array, Backend, Build, Probe, Step
-from framequeue.backends.buckets import Buckets
-from framequeue.backends.cuda.engines import FP32, HALVES, Engine
+from framequeue.backends.cuda.engines import FP32, HALVES, CudaEngine
 from framequeue.backends.cuda.graphs import Replay
 from framequeue.backends.cuda.runner import Runner
 from framequeue.backends.cuda.tuning import Tuner, choose, halve_in_place
+from framequeue.backends.fixed_sizes import Buckets
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
 
 # The GPU waits while a batch's first pass is copied, so a pass is no larger than it takes to fill the chip.
@@ -50,12 +50,12 @@ class CudaBackend(Backend):
         module = build()
         buckets = pass_sizes(self._entry.batch_size, samples[0].nbytes)
 
-        def start(engine: Engine, buckets: Buckets) -> Runner:
+        def start(engine: CudaEngine, buckets: Buckets) -> Runner:
             gc.collect()  # The engine before this one gives its memory back.
             torch.cuda.empty_cache()
             return Runner(engine.convert(module, self.device), samples[0], buckets, self.device)
 
-        def start_trial(engine: Engine) -> Runner:
+        def start_trial(engine: CudaEngine) -> Runner:
             self.report(f"tuning the {name}: measuring {engine.name}")
             return start(engine, Buckets(tuple({1, max(1, buckets.largest // 4), buckets.largest})))
 

@@ -10,7 +10,7 @@ FIRST_WITH_FP8 = (8, 9)
 
 
 @dataclass(frozen=True)
-class Engine:
+class CudaEngine:
     name: str
     dtype: torch.dtype
     fused: bool = False
@@ -30,7 +30,7 @@ class Engine:
             fuse(converted, self.fp8)
         return converted.eval()
 
-    def refinements(self, module: torch.nn.Module, fp8: bool) -> list["Engine"]:
+    def refinements(self, module: torch.nn.Module, fp8: bool) -> list["CudaEngine"]:
         """The faster forms of this half type that are worth a try on the module, the most precise first."""
         if not find_spec("triton"):
             return []
@@ -38,12 +38,12 @@ class Engine:
 
         if not fusable(module):
             return []
-        engines = [Engine(f"{self.name}-fused", self.dtype, fused=True)]
+        engines = [CudaEngine(f"{self.name}-fused", self.dtype, fused=True)]
         if fp8 and torch.cuda.get_device_capability() >= FIRST_WITH_FP8:
-            engines.append(Engine(f"{self.name}-fp8", self.dtype, fused=True, fp8=True))
+            engines.append(CudaEngine(f"{self.name}-fp8", self.dtype, fused=True, fp8=True))
         return engines
 
 
-FP32 = Engine("cuda-fp32", torch.float32)
+FP32 = CudaEngine("cuda-fp32", torch.float32)
 # fp16 is the more precise, so bf16 is only for modules that overflow it.
-HALVES = (Engine("cuda-fp16", torch.float16), Engine("cuda-bf16", torch.bfloat16))
+HALVES = (CudaEngine("cuda-fp16", torch.float16), CudaEngine("cuda-bf16", torch.bfloat16))

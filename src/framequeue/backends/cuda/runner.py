@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from framequeue.backends.base import Array
-from framequeue.backends.buckets import BucketedForward, Buckets, Rows, pad_into
 from framequeue.backends.cuda.graphs import capture
+from framequeue.backends.fixed_sizes import BucketedForward, Buckets, Rows, pad_into
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 
 from framequeue.backends.agreement import Trial, compare, probed
 from framequeue.backends.base import Array, Probe
-from framequeue.backends.cuda.engines import FP32, HALVES, Engine
+from framequeue.backends.cuda.engines import FP32, HALVES, CudaEngine
 from framequeue.backends.cuda.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def device_rate(runner: Runner, seconds: float = TIMED_SECONDS) -> float:
 
 
 class Tuner:
-    def __init__(self, start: Callable[[Engine], Runner], samples: Array) -> None:
+    def __init__(self, start: Callable[[CudaEngine], Runner], samples: Array) -> None:
         self._start = start
         self._samples = samples
         reference = start(FP32)
@@ -43,7 +43,7 @@ class Tuner:
                 if not self._is_faithful(engine):
                     break  # Each builds on the one before.
 
-    def _is_faithful(self, engine: Engine) -> bool:
+    def _is_faithful(self, engine: CudaEngine) -> bool:
         try:
             runner = self._start(engine)
             alone, results = runner(self._samples[:1]), runner(self._samples)
@@ -54,7 +54,7 @@ class Tuner:
         return self.trials[engine].faithful()
 
 
-def choose(trials: dict[Engine, Trial]) -> Engine:
+def choose(trials: dict[CudaEngine, Trial]) -> CudaEngine:
     """`trials` run from the most precise engine to the least."""
     best = FP32
     for engine, trial in trials.items():
@@ -63,7 +63,7 @@ def choose(trials: dict[Engine, Trial]) -> Engine:
     return best
 
 
-def halve_in_place(module: torch.nn.Module, probe: Probe, first_alone: Probe | None, leeway: float) -> Engine:
+def halve_in_place(module: torch.nn.Module, probe: Probe, first_alone: Probe | None, leeway: float) -> CudaEngine:
     """Only the parameters change type: buffers hold such things as rotary frequencies, which need all their bits."""
     expected = probe()
     originals = {weight: weight.data for weight in module.parameters() if weight.is_floating_point()}

@@ -12,10 +12,10 @@ import torch
 
 from framequeue.backends.agreement import compare
 from framequeue.backends.base import Array, Backend, Build, Forward
-from framequeue.backends.devices import VISIBLE_CORES, listed_cores
+from framequeue.backends.neuron.cores import VISIBLE_CORES, listed_cores
 from framequeue.backends.neuron.graphs import Graph, Graphs
 from framequeue.catalog import Entry
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from framequeue.backends.base import Array
-from framequeue.backends.buckets import BucketedForward, Buckets, Rows, pad_into
+from framequeue.backends.fixed_sizes import BucketedForward, Buckets, Rows, pad_into
 
 Graph = Callable[[torch.Tensor], torch.Tensor]
 

@@ -22,7 +22,7 @@ from neuronx_distributed_inference.models.pixtral.modeling_pixtral import Neuron
 from framequeue.backends.artifacts import Artifact
 from framequeue.backends.neuron.mistral_weights import Checkpoint
 from framequeue.backends.neuron.tracing import BF16, FP32, sdk_versions
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 
 INT8 = "neuron-int8"
 ENGINES = {"auto": BF16, "exact": FP32, "8bit": INT8}

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from framequeue.backends.artifacts import file_digest
-from framequeue.jobs.errors import SetupError
+from framequeue.schema.errors import SetupError
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers")

@@ -9,7 +9,7 @@ from framequeue.cli.commands.options import Data, Json, Key, ModelName, Param, U
 
 if TYPE_CHECKING:
     from framequeue.client import Client
-    from framequeue.jobs.batch import Action, Batch
+    from framequeue.schema.batch import Action, Batch
 
 
 def batch(
@@ -37,8 +37,8 @@ def batch(
     """Run a task over every picture and video of a source. Run it again for what is new, changed or failed."""
     from datetime import UTC, datetime
 
-    from framequeue.cli.moments import parse_deadline
     from framequeue.cli.submit import parse_params
+    from framequeue.cli.time_options import parse_deadline
 
     deadline = parse_deadline(finish_by, datetime.now(UTC)) if finish_by else None
     params = parse_params(param or [])
@@ -67,8 +67,8 @@ def batch(
 
 
 def show_batch(client: "Client", batch: "Batch", *, wait: bool, as_json: bool) -> None:
-    from framequeue.cli.batch import follow, print_batch
-    from framequeue.cli.output import note
+    from framequeue.cli.render.batches import follow, print_batch
+    from framequeue.cli.render.terminal import note
 
     try:
         batch = follow(client, batch) if wait else batch
@@ -86,7 +86,7 @@ def steer(client: "Client", id: str, action: "Action", *, wait: bool = False, as
 
 def batches(url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """List the newest batches."""
-    from framequeue.cli.batch import print_batches
+    from framequeue.cli.render.batches import print_batches
 
     print_batches(open_client(url, key, data).batches(), as_json=as_json)
 
@@ -121,7 +121,7 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Search a batch's embeddings. A video comes with its best moment."""
-    from framequeue.cli.batch import print_matches
+    from framequeue.cli.render.batches import print_matches
 
     if (text is None) == (image is None):
         raise typer.BadParameter("give either a text or --image")

@@ -15,10 +15,10 @@ def compile_models(
     import re
 
     from framequeue.backends.devices import NEURON
-    from framequeue.backends.neuron.ahead import compile_ahead
+    from framequeue.backends.neuron.precompile import compile_ahead
     from framequeue.catalog import find_entry, load_catalog
-    from framequeue.cli.output import note
-    from framequeue.jobs.errors import SetupError
+    from framequeue.cli.render.terminal import note
+    from framequeue.schema.errors import SetupError
 
     settings = read_settings()
     catalog = load_catalog(settings.catalog)

@@ -42,7 +42,7 @@ def init(
     s3_endpoint_url: Annotated[str, Option(help="That server, if it is not AWS's.")] = "",
 ) -> None:
     """Write fresh secrets and the first key to .env, for docker compose."""
-    from framequeue.jobs.errors import SetupError
+    from framequeue.schema.errors import SetupError
 
     if (storage_url or s3_endpoint_url) and not re.fullmatch(r"s3://[\w.-]+(/[^'\\\r\n]*)?", storage_url):
         raise BadParameter("give s3://BUCKET/PREFIX, with no quote or backslash", param_hint="--storage-url")
@@ -62,12 +62,12 @@ def health(port: Annotated[int | None, Option(min=1, max=65535, help="Ask the AP
     """Succeed if this container's role is making progress."""
     from http.client import HTTPConnection
 
-    from framequeue.jobs.errors import SetupError
+    from framequeue.schema.errors import SetupError
 
     if port is None:
-        from framequeue.pulse import check_pulses
+        from framequeue.liveness import check_liveness
 
-        check_pulses(read_settings())
+        check_liveness(read_settings())
         return
     (api := HTTPConnection("127.0.0.1", port)).request("GET", "/readyz")
     if (reply := api.getresponse()).status != 200:

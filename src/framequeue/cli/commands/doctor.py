@@ -9,8 +9,8 @@ from framequeue.cli.commands.options import Data, Json, Key, Url, read_settings
 
 def doctor(url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """Check this set-up, and say how to mend it. It looks at Redis, storage, devices, models and workers."""
-    from framequeue.cli.checks import examine
-    from framequeue.cli.output import printable
+    from framequeue.cli.doctor import examine
+    from framequeue.cli.render.terminal import printable
     from framequeue.logs import redact
 
     faults = 0

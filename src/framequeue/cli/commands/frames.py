@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from framequeue.cli.commands.options import (
-    Json,
-)
+from framequeue.cli.commands.options import Json
 
 
 def frames(

@@ -7,17 +7,7 @@ import typer
 from typer import Argument, Option
 
 from framequeue.cli.commands.batches import show_batch, steer
-from framequeue.cli.commands.options import (
-    Data,
-    Json,
-    Key,
-    ModelName,
-    Param,
-    Url,
-    Webhook,
-    open_client,
-    read_settings,
-)
+from framequeue.cli.commands.options import Data, Json, Key, ModelName, Param, Url, Webhook, open_client, read_settings
 
 
 def submit(
@@ -61,8 +51,8 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a job or a batch."""
-    from framequeue.cli.output import print_job
-    from framequeue.jobs.batch import BATCH_PREFIX
+    from framequeue.cli.render.jobs import print_job
+    from framequeue.schema.batch import BATCH_PREFIX
 
     client = open_client(url, key, data)
     if id.startswith(BATCH_PREFIX):
@@ -73,8 +63,8 @@ def status(
 
 def cancel(id: str, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """Cancel a job or a batch. One that has already ended stays as it is."""
-    from framequeue.cli.output import print_job
-    from framequeue.jobs.batch import BATCH_PREFIX
+    from framequeue.cli.render.jobs import print_job
+    from framequeue.schema.batch import BATCH_PREFIX
 
     if id.startswith(BATCH_PREFIX):
         steer(open_client(url, key, data), id, "cancel", as_json=as_json)
@@ -85,7 +75,7 @@ def cancel(id: str, url: Url = None, key: Key = None, data: Data = None, as_json
 def models(url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """List the catalog, with each model's workers and queue."""
     from framequeue.catalog import load_catalog
-    from framequeue.cli.output import print_models
+    from framequeue.cli.render.jobs import print_models
     from framequeue.client.local import running
 
     settings = read_settings(url=url, key=key, data=data)

@@ -9,27 +9,26 @@ from typer import Argument, Option
 from framequeue.cli.commands.options import Data, Json, Key, Url, open_client, read_settings
 
 if TYPE_CHECKING:
-    from framequeue.jobs import keys
-    from framequeue.store.keys import Keys
+    from framequeue.schema.keys import Key as ApiKey
+    from framequeue.state.connection import State
 
 app = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True, rich_markup_mode=None)
 
 Name = Annotated[str, Argument(help="Lower-case letters, digits, - and _.")]
 
 
-def _in_redis(url: str | None, data: Path | None) -> "Keys | None":
+def _in_redis(url: str | None, data: Path | None) -> "State | None":
     """A fleet's first key is made before its API can start, so on its hosts these commands go straight to Redis."""
     settings = read_settings(url=url)
     if settings.url or data or "redis_url" not in settings.model_fields_set:
         return None
-    from framequeue.store.keys import Keys
-    from framequeue.store.records import reach
+    from framequeue.state.connection import connect_now
 
-    return Keys(reach(settings))
+    return connect_now(settings)
 
 
-def _show(key: "keys.Key", *, as_json: bool) -> None:
-    from framequeue.cli.output import printable
+def _show(key: "ApiKey", *, as_json: bool) -> None:
+    from framequeue.cli.render.terminal import printable
 
     facts = {"reads": " ".join(key.read), "writes": " ".join(key.write)}
     limits = ("max_queued", "max_rate", "max_stored_bytes")
@@ -56,14 +55,16 @@ def create(
 ) -> None:
     """Make a key, and print its secret this once. From the first key on, every caller needs one."""
     from framequeue.client.inputs import address
-    from framequeue.jobs.errors import validated
-    from framequeue.jobs.keys import KeyRequest, NewKey
+    from framequeue.schema.errors import validated
+    from framequeue.schema.keys import KeyRequest, NewKey
 
     grants = {"read": [*map(address, read or ())], "write": [*map(address, write or ())]}
     limits = {"max_queued": max_queued, "max_rate": max_rate, "max_stored_bytes": max_stored_bytes}
     request = validated(KeyRequest, {"name": name} | limits | grants)
-    if stored := _in_redis(url, data):
-        made = stored.create(request, replace=replace)
+    if state := _in_redis(url, data):
+        from framequeue.state import keys
+
+        made = state.run(keys.create(request, replace=replace))
     else:
         sent = {"json": request.model_dump(exclude_none=True), "params": {"replace": replace}}
         made = NewKey.model_validate_json(open_client(url, key, data).request("POST", "/v1/keys", **sent).content)
@@ -73,14 +74,16 @@ def create(
 @app.command("list")
 def list_keys(url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """List the keys, with what each may do."""
-    from framequeue.jobs import keys
+    from framequeue.schema.keys import Key as ApiKey
 
-    if stored := _in_redis(url, data):
-        found = [dict(one) for one in stored.all().values()]
+    if state := _in_redis(url, data):
+        from framequeue.state import keys
+
+        found = [dict(one) for one in state.run(keys.by_name()).values()]
     else:
         found = open_client(url, key, data).request("GET", "/v1/keys").json()["keys"]
     for one in found:
-        _show(keys.Key(**one), as_json=as_json)
+        _show(ApiKey(**one), as_json=as_json)
 
 
 @app.command()
@@ -88,10 +91,12 @@ def revoke(name: Name, url: Url = None, key: Key = None, data: Data = None, as_j
     """Stop a key from working. The jobs that it has submitted go on."""
     from urllib.parse import quote
 
-    from framequeue.jobs import keys
+    from framequeue.schema.keys import Key as ApiKey
 
-    if stored := _in_redis(url, data):
-        revoked = stored.revoke(name)
+    if state := _in_redis(url, data):
+        from framequeue.state import keys
+
+        revoked = state.run(keys.revoke(name))
     else:
-        revoked = keys.Key(**open_client(url, key, data).request("DELETE", f"/v1/keys/{quote(name, '')}").json())
+        revoked = ApiKey(**open_client(url, key, data).request("DELETE", f"/v1/keys/{quote(name, '')}").json())
     _show(revoked, as_json=as_json)

@@ -27,7 +27,7 @@ Wait = Annotated[bool, Option(help="Show its progress until it ends. The batch g
 def read_settings(**options: Any) -> "Settings":
     from pydantic import ValidationError
 
-    from framequeue.jobs.errors import SetupError
+    from framequeue.schema.errors import SetupError
     from framequeue.settings import Settings
 
     try:

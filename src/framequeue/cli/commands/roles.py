@@ -16,7 +16,7 @@ def serve(
     on_demand: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Run everything on this machine."""
-    from framequeue.cli.serve import serve
+    from framequeue.local.serve import serve
 
     serve(read_settings(data=data, allow=allow), host, port, model or [], on_demand=on_demand)
 

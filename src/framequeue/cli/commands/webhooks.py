@@ -10,7 +10,7 @@ from typer import Argument, Option
 from framequeue.cli.commands.options import Data, Json, Key, Port, Url, open_client
 
 if TYPE_CHECKING:
-    from framequeue.jobs.webhooks import Delivery
+    from framequeue.schema.webhooks import Delivery
 
 app = typer.Typer(help="See, replay and try out webhooks.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -22,7 +22,7 @@ def _clock(moment: datetime) -> str:
 
 
 def _show(delivery: "Delivery", *, tries: int, as_json: bool) -> None:
-    from framequeue.cli.output import printable
+    from framequeue.cli.render.terminal import printable
 
     following = f", next at {_clock(delivery.next_try_at)}" if delivery.next_try_at else ""
     lines = [f"{delivery.id}: {delivery.type} {delivery.subject}: {delivery.status}{following}"]
@@ -41,7 +41,7 @@ def list_deliveries(
     as_json: Json = False,
 ) -> None:
     """List the newest deliveries."""
-    from framequeue.jobs.webhooks import DeliveryPage
+    from framequeue.schema.webhooks import DeliveryPage
 
     wanted = {"limit": limit} | ({"status": status} if status else {})
     page = open_client(url, key, data).request("GET", DELIVERIES, params=wanted)
@@ -52,7 +52,7 @@ def list_deliveries(
 @app.command()
 def show(id: str, url: Url = None, key: Key = None, data: Data = None, as_json: Json = False) -> None:
     """Show a delivery's tries."""
-    from framequeue.jobs.webhooks import Delivery
+    from framequeue.schema.webhooks import Delivery
 
     found = open_client(url, key, data).request("GET", f"{DELIVERIES}/{quote(id, '')}")
     delivery = Delivery.model_validate_json(found.content)
@@ -69,8 +69,8 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Send deliveries again, now."""
-    from framequeue.cli.moments import parse_since
-    from framequeue.jobs.webhooks import Delivery
+    from framequeue.cli.time_options import parse_since
+    from framequeue.schema.webhooks import Delivery
 
     if id and not since:
         replayed = open_client(url, key, data).request("POST", f"{DELIVERIES}/{quote(id, '')}/replay")
@@ -109,6 +109,6 @@ def listen(
     as_json: Json = False,
 ) -> None:
     """Be a receiver: verify each delivery, and print it."""
-    from framequeue.cli.receiver import receive
+    from framequeue.cli.webhook_listener import receive
 
     receive(host, port, secret or open_client(url, key, data).webhook_secret(), as_json=as_json)

@@ -11,12 +11,12 @@ from PIL import Image
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
-from framequeue.jobs.errors import JobError
 from framequeue.media.boxes import read_at
 from framequeue.media.geometry import EXIF_TURNS, Size, reduced
 from framequeue.media.pictures.picture import Picture
 from framequeue.media.pictures.pillow_formats import open_image
 from framequeue.media.refusals import truncated, unsupported
+from framequeue.schema.errors import JobError
 
 # By offset: Fujifilm, Olympus, Panasonic, Minolta and Sigma; then Canon's CRW; then CR2, CR3 and Phase One.
 _SIGNATURES = {

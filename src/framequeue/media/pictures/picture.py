@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 
 from PIL import Image
 
-from framequeue.jobs.media import MediaInfo
 from framequeue.media.colour import ColourTags, to_srgb
 from framequeue.media.geometry import Size, least_stored_size, turned
 from framequeue.media.refusals import check_pixels, refusing_bad_content
+from framequeue.schema.media import MediaInfo
 
 
 class Picture(ABC):

@@ -10,7 +10,6 @@ from typing import BinaryIO
 
 from PIL import Image
 
-from framequeue.jobs.errors import JobError
 from framequeue.media.boxes import read_at
 from framequeue.media.colour import to_srgb
 from framequeue.media.geometry import Size, least_stored_size, reduced, turned
@@ -18,6 +17,7 @@ from framequeue.media.pictures.depth import to_8_bit
 from framequeue.media.pictures.pillow_formats import colour_tags, open_image, upright_turn
 from framequeue.media.refusals import truncated
 from framequeue.media.videos.timeline import KnownTimeline, Span
+from framequeue.schema.errors import JobError
 
 MAX_ANIMATION_PIXELS = 10**10  # A frame is drawn on all those before it, so each may have to be decoded.
 # As in browsers, in milliseconds: a frame that asks for next to no time gets a tenth of a second.

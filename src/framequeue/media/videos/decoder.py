@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import av
 
-from framequeue.jobs.errors import JobError
 from framequeue.media.refusals import corrupt, unknown_format, unsupported
 from framequeue.media.videos.codec import Codec
 from framequeue.media.videos.demuxer import BARE_STREAMS, Demuxer, Packet
 from framequeue.media.videos.indexed_timeline import IndexedTimeline, has_dependable_index
 from framequeue.media.videos.scanned_timeline import ScannedTimeline
+from framequeue.schema.errors import JobError
 
 # FFmpeg's own VP8 and VP9 decoders drop the alpha channel.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -36,7 +36,7 @@ class _Group(NamedTuple):
     wanted: deque[int]  # the ticks still to be given out
 
 
-class Decoder:
+class FrameDecoder:
     def __init__(self, demuxer: Demuxer) -> None:
         self._demuxer = demuxer
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

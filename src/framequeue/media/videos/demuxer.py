@@ -10,7 +10,6 @@ import av
 from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
-from framequeue.jobs.errors import JobError
 from framequeue.media import ebml
 from framequeue.media.boxes import FIRST_BOXES, nested_boxes, read_at
 from framequeue.media.refusals import (
@@ -24,6 +23,7 @@ from framequeue.media.refusals import (
 )
 from framequeue.media.truncation import Ending, transport_layout
 from framequeue.processes import release_freed_memory
+from framequeue.schema.errors import JobError
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from PIL import Image
 
 from framequeue.media.geometry import Size
-from framequeue.media.videos.decoder import Decoder
+from framequeue.media.videos.decoder import FrameDecoder
 from framequeue.media.videos.demuxer import Demuxer
 from framequeue.media.videos.display import Display
 
 
 class Stream:
     def __init__(self, demuxer: Demuxer) -> None:
-        self._decoder = Decoder(demuxer)
+        self._decoder = FrameDecoder(demuxer)
         self._display = Display(self._decoder.first_frame, demuxer.stream)
         self.timeline = self._decoder.timeline
         self.ticks_per_second = demuxer.ticks_per_second

@@ -7,11 +7,11 @@ from typing import Protocol
 
 from PIL import Image
 
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.media import MediaInfo
 from framequeue.media.geometry import Size
 from framequeue.media.refusals import refusing_bad_content
 from framequeue.media.videos.timeline import Timeline
+from framequeue.schema.errors import JobError
+from framequeue.schema.media import MediaInfo
 
 _ROUNDING = 1e-4  # of a tick: float error must not move a time across the start of a frame
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from framequeue.backends.base import Array, Backend
-from framequeue.jobs.errors import SetupError
 from framequeue.models.generation.captioner import Captioner, Parts
 from framequeue.models.generation.params import PromptParams
 from framequeue.models.interface import Frames
 from framequeue.models.samples import sample_pictures
 from framequeue.models.weights import checkpoint_key, read_weight
+from framequeue.schema.errors import SetupError
 
 if TYPE_CHECKING:
     from framequeue.models.generation.prompt import Prompt
@@ -41,7 +41,7 @@ class Blip2(Captioner):
     def open(self, folder: Path, backend: Backend) -> Parts:
         import transformers
 
-        from framequeue.models.generation.wording import Wording
+        from framequeue.models.generation.tokenizer import PromptTokenizer
         from framequeue.models.loading import load_decoder
 
         config = transformers.AutoConfig.from_pretrained(folder)
@@ -61,7 +61,7 @@ class Blip2(Captioner):
         model = load_decoder(kind, folder, self.entry, backend, **options)
         model.generation_config = transformers.GenerationConfig.from_model_config(text)
         context = getattr(text, "max_position_embeddings", None) or getattr(text, "n_positions", None)
-        return Parts(model, Wording(transformers.AutoTokenizer.from_pretrained(folder)), context)
+        return Parts(model, PromptTokenizer(transformers.AutoTokenizer.from_pretrained(folder)), context)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         """The slots are made here: without placeholders, which old checkpoints lack, transformers drops the picture."""
@@ -69,7 +69,7 @@ class Blip2(Captioner):
 
         pixels = np.concatenate([given.pixels for given in media])
         slots = list(range(len(pixels) * self._queries))
-        ids = [0] * len(slots) + self.wording.encode(text or "", ends=True)
+        ids = [0] * len(slots) + self.prompt_tokenizer.encode(text or "", ends=True)
         return Prompt(ids, text or "", pixels=pixels, slots=slots)
 
     def arrange(self, features: Array) -> Array:

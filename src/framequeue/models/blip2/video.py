@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import Field
 
 from framequeue.backends.base import Array, Backend, Forward
-from framequeue.jobs.errors import JobError, SetupError
 from framequeue.models.generation.captioner import Captioner, Options, Parts
 from framequeue.models.generation.params import PromptParams
 from framequeue.models.interface import Frames, evenly
 from framequeue.models.samples import sample_pictures
 from framequeue.models.weights import checkpoint_key
+from framequeue.schema.errors import JobError, SetupError
 
 if TYPE_CHECKING:
     from framequeue.backends.neuron.backend import NeuronBackend
@@ -80,7 +80,7 @@ class QFormerVideo(Captioner):
     def open(self, folder: Path, backend: Backend) -> Parts:
         from framequeue.backends.neuron.backend import NeuronBackend
         from framequeue.models.blip2.traced import has_graphs
-        from framequeue.models.generation.wording import Wording
+        from framequeue.models.generation.tokenizer import PromptTokenizer
 
         options: VideoOptions = self.options
         neuron = backend if isinstance(backend, NeuronBackend) else None
@@ -103,7 +103,9 @@ class QFormerVideo(Captioner):
         self.tower = self._traced_tower(folder, neuron) if neuron and traced else self._compiled_tower(folder, backend)
         (table,) = _small_weights(folder, "embed_tokens", "weight")
         model = self._neuron_decoder(folder, table, neuron) if neuron else self._decoder(folder, table, backend)
-        return Parts(model, Wording(tokenizer, options.video_start + options.video_end + options.template), CONTEXT)
+        return Parts(
+            model, PromptTokenizer(tokenizer, options.video_start + options.video_end + options.template), CONTEXT
+        )
 
     def _compiled_tower(self, folder: Path, backend: Backend) -> Forward:
         options = self.options
@@ -157,7 +159,7 @@ class QFormerVideo(Captioner):
         before, _, after = options.template.partition("{video}")
         before += options.video_start
         text = before + options.video_end + after.replace("{prompt}", DESCRIBE if text is None else text)
-        ids, start = self.wording.encode(text), len(self.wording.encode(before))
+        ids, start = self.prompt_tokenizer.encode(text), len(self.prompt_tokenizer.encode(before))
         count = options.frames * options.repeats * self._queries
         # A frame that stands in several places is encoded once.
         shown, layout = np.unique(evenly(range(len(video.pixels)), options.frames), return_inverse=True)

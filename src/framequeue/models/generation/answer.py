@@ -1,4 +1,4 @@
-"""One answer in the making: how its tokens are chosen, and when it ends."""
+"""An answer that is being written: how its tokens are chosen, and when it ends."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from framequeue.models.generation.params import SamplingParams
-from framequeue.models.generation.wording import Wording
+from framequeue.models.generation.tokenizer import PromptTokenizer
 from framequeue.models.interface import Result, Unfinished
 
 COLDEST = 1e-5  # Below this, logits would overflow and sampling is greedy in any case.
@@ -57,7 +57,7 @@ class Rules:
         room: int,
         grammar: Grammar | None,
         history: list[int],
-        wording: Wording,
+        prompt_tokenizer: PromptTokenizer,
         model: Any,
         device: str,
     ) -> None:
@@ -65,11 +65,11 @@ class Rules:
         self._room = room
         self._grammar = grammar
         self._history = history
-        self._wording = wording
+        self._prompt_tokenizer = prompt_tokenizer
         ends = model.generation_config.eos_token_id
         self.ends = set(ends if isinstance(ends, list) else [ends])
         self._for_text = _text_rules(params, model.generation_config, device)
-        # Its own generator, so that a seed gives the same text in any company.
+        # Its own generator, so that a seed gives the same text whatever else is running.
         self._random = torch.Generator(device).manual_seed(seed) if params.temperature >= COLDEST else None
         # A beam must be left a way to go on, beside those to end.
         keep = len(self.ends) + 1 if params.beam_count > 1 else 1
@@ -96,7 +96,7 @@ class Rules:
 
     def reply(self, tokens: list[int]) -> Result | Unfinished:
         ended = bool(tokens) and tokens[-1] in self.ends
-        text = self._wording.decode(tokens[:-1] if ended else tokens).lstrip()
+        text = self._prompt_tokenizer.decode(tokens[:-1] if ended else tokens).lstrip()
         if stops := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
             text, ended = text[: min(stops)], True
         if ended or len(tokens) >= self._room:
@@ -111,7 +111,7 @@ class Rules:
 
 
 class Answer:
-    """One that follows a single strand."""
+    """An answer without beams, which follows a single strand."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules

@@ -16,7 +16,7 @@ class Branch(NamedTuple):
     score: float
 
 
-class Ended(NamedTuple):
+class FinishedBeam(NamedTuple):
     mean: float
     tokens: list[int]
     result: Result
@@ -29,7 +29,7 @@ class Beams:
         self.strands = [Strand(score=-math.inf if number else 0) for number in range(count)]
         self.forks: list[tuple[Strand, Strand]] = []  # After a step: whose past the batch must copy to whom.
         self.tokens: list[int] = []  # Of the best ended answer.
-        self._ended: list[Ended] = []
+        self._ended: list[FinishedBeam] = []
 
     def extend(self, logits: torch.Tensor) -> Result | Unfinished:
         """`logits` has a row for each of `strands`."""
@@ -38,7 +38,7 @@ class Beams:
             if isinstance(reply := self._rules.reply(branch.tokens), Unfinished):
                 growing.append(branch)
             elif rank < count:
-                self._ended.append(Ended(branch.score / len(branch.tokens), branch.tokens, reply))
+                self._ended.append(FinishedBeam(branch.score / len(branch.tokens), branch.tokens, reply))
         self._ended = sorted(self._ended, key=lambda ended: -ended.mean)[:count]
         self.tokens = self._ended[0].tokens if self._ended else []
         bar = self._ended[-1].mean if len(self._ended) == count else -math.inf

@@ -70,7 +70,7 @@ class Rows:
         self._lengths += [length] * count
 
     def remove(self, row: int) -> None:
-        """The last row takes its place."""
+        """Removes a row, and moves the last one into its place."""
         length = self._lengths.pop()
         if row < len(self._lengths):
             self._lengths[row] = length

@@ -9,17 +9,17 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from framequeue.backends.base import Array, Backend, Forward
-from framequeue.backends.buckets import forward_parts
-from framequeue.jobs.errors import JobError, SetupError, explain
+from framequeue.backends.fixed_sizes import forward_parts
 from framequeue.models.generation.chat import Message
 from framequeue.models.generation.params import CaptionParams, PromptParams, ScoreParams
 from framequeue.models.interface import Frames, Model, Params, Request
 from framequeue.models.weights import checkpoint_folder
+from framequeue.schema.errors import JobError, SetupError, explain
 
 if TYPE_CHECKING:
-    from framequeue.models.generation.engine import Job, Reply
     from framequeue.models.generation.prompt import Prompt
-    from framequeue.models.generation.wording import Wording
+    from framequeue.models.generation.scheduler import Generation, Reply
+    from framequeue.models.generation.tokenizer import PromptTokenizer
 
 
 class Options(BaseModel):
@@ -33,7 +33,7 @@ class Options(BaseModel):
 
 class Parts(NamedTuple):
     model: Any  # A transformers model that generates.
-    wording: "Wording"
+    prompt_tokenizer: "PromptTokenizer"
     context: int | None
 
 
@@ -61,7 +61,7 @@ class Captioner(Model):
         return features
 
     def load(self, backend: Backend) -> None:
-        from framequeue.models.generation.startup import start_engine
+        from framequeue.models.generation.startup import start_scheduler
         from framequeue.models.loading import check_extras
 
         try:
@@ -70,13 +70,13 @@ class Captioner(Model):
             raise SetupError(f"model {self.entry.name}: {explain(error, 'options')}") from error
         check_extras(self.entry)  # Before a download that may take an hour.
         folder = checkpoint_folder(self.entry, backend.report)
-        model, self.wording, context = self.open(folder, backend)
+        model, self.prompt_tokenizer, context = self.open(folder, backend)
         if not (context := self.options.context or context):
             raise SetupError(f"model {self.entry.name}: set the length of its context, as `options.context`")
         self.facts["context"] = self._context = context
         # Whether an answer goes on from the prompt's own tokens, and so shares the context with them.
         self._sees_prompt = not model.config.is_encoder_decoder
-        self._engine = start_engine(self, model, folder, backend)
+        self._scheduler = start_scheduler(self, model, folder, backend)
 
     def see(self, prompts: list["Prompt"]) -> None:
         """Encodes the pictures of all the prompts in one pass, and lets go of their pixels."""
@@ -99,25 +99,29 @@ class Captioner(Model):
             raise JobError("prompt_too_long", f"{message}; shorten it, or {advice}")
         return room
 
-    def prepare(self, request: Request) -> "Job":
-        from framequeue.models.generation.engine import Job
+    def prepare(self, request: Request) -> "Generation":
+        from framequeue.models.generation.scheduler import Generation
 
         params, media = request.params, request.media
         if len(media) > 1 and any(given.kind == "video" for given in media):
             raise JobError("invalid_input", f"{request.task} takes pictures, or one video; send a job for each video")
         if isinstance(params, CaptionParams) and params.messages:
-            prompt = self.chat(media, [message.escaped(self.wording.escape) for message in params.messages], params)
+            prompt = self.chat(
+                media, [message.escaped(self.prompt_tokenizer.escape) for message in params.messages], params
+            )
         else:
-            prompt = self.prompt(media, None if params.prompt is None else self.wording.escape(params.prompt), params)
+            prompt = self.prompt(
+                media, None if params.prompt is None else self.prompt_tokenizer.escape(params.prompt), params
+            )
         room = self.room_after(length := len(prompt.ids), "ask for fewer frames or tiles")
         if isinstance(params, CaptionParams):
-            return Job(params, prompt, min(room, params.max_new_tokens), params.chosen_seed())
-        choices = self.wording.continuations(prompt if self._sees_prompt else None, params.continuations)
+            return Generation(params, prompt, min(room, params.max_new_tokens), params.chosen_seed())
+        choices = self.prompt_tokenizer.continuations(prompt if self._sees_prompt else None, params.continuations)
         for index, choice in enumerate(choices):
             if (added := len(choice.ids) - choice.replaces) > room:
                 message = f"continuation {index} has {added} tokens and the prompt {length}"
                 raise JobError("prompt_too_long", f"{message}; the model's context is {self._context}")
-        return Job(params, prompt, choices=choices)
+        return Generation(params, prompt, choices=choices)
 
-    def run(self, batch: list["Job"]) -> Sequence["Reply"]:
-        return self._engine.step(batch)
+    def run(self, batch: list["Generation"]) -> Sequence["Reply"]:
+        return self._scheduler.step(batch)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from framequeue.jobs.errors import JobError
+from framequeue.schema.errors import JobError
 
 
 class Message(BaseModel):

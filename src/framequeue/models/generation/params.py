@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, StringConstraints, field_validator
 
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.request import Input
 from framequeue.models.generation.chat import Message, check_messages
 from framequeue.models.interface import Params
+from framequeue.schema.errors import JobError
+from framequeue.schema.request import Input
 
 FRAMES_A_PLACE = 10
 
@@ -28,7 +28,7 @@ class PromptParams(Params):
         return math.ceil(math.sqrt(self.max_tiles))
 
     def batch_places(self, rows: int) -> int:
-        """A batch is of answers in the making, so an ordinary video takes no more of it than a picture."""
+        """A step is limited by its number of answers, so an ordinary video counts as one, like a picture."""
         return max(1, math.ceil(rows / FRAMES_A_PLACE))
 
 

@@ -4,15 +4,19 @@ from collections.abc import Callable
 
 import torch
 
-from framequeue.models.generation.decoder import Decoder
+from framequeue.models.generation.language_model import LanguageModel
 from framequeue.models.generation.prompt import Prompt
-from framequeue.models.generation.wording import Continuation
+from framequeue.models.generation.tokenizer import Continuation
 
 LOGITS_A_PASS = 512  # Positions: each has a number for every token of the vocabulary.
 
 
 def log_probabilities(
-    decoder: Decoder, prompt: Prompt, choices: list[Continuation], cache_tokens: int, report: Callable[[str], None]
+    decoder: LanguageModel,
+    prompt: Prompt,
+    choices: list[Continuation],
+    cache_tokens: int,
+    report: Callable[[str], None],
 ) -> list[list[float]]:
     """For each choice, those of its pieces. The prompt, and so its picture, is read once for all."""
     shared = len(prompt.ids) - max(choice.replaces for choice in choices)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from framequeue.models.generation.batch import Batch, swap_out
-from framequeue.models.generation.decoder import Decoder, Read
+from framequeue.models.generation.language_model import LanguageModel, Prefill
 from framequeue.models.generation.prompt import Prompt
+from framequeue.models.generation.running import RunningRows, swap_out
 
 if TYPE_CHECKING:
     from framequeue.backends.neuron.mistral import Mistral
@@ -22,8 +22,8 @@ class Compiled:
     generation_config: Any
 
 
-class SlotDecoder(Decoder):
-    """A `Read`'s cache is the number of a free slot, and so holds only until the next `read`, unless it is added."""
+class SlotModel(LanguageModel):
+    """A `Prefill`'s cache is the number of a free slot, and so holds only until the next `read`, unless it is added."""
 
     shares_steps = False
 
@@ -37,12 +37,12 @@ class SlotDecoder(Decoder):
     def history(self, prompt: Prompt) -> list[int]:
         return prompt.ids
 
-    def read(self, prompts: list[Prompt], length: int) -> Read:
+    def read(self, prompts: list[Prompt], length: int) -> Prefill:
         (prompt,) = prompts
         assert prompt.visual is not None
         slot = min(set(range(self._graphs.slots)) - set(self._rows))
         logits = self._graphs.read(slot, prompt.ids[:length], prompt.visual, prompt.slots)
-        return Read(logits[None], slot, torch.tensor([[length]]))
+        return Prefill(logits[None], slot, torch.tensor([[length]]))
 
     def forward(self, ids: torch.Tensor, positions: torch.Tensor, cache: Any, *masks: torch.Tensor) -> torch.Tensor:
         steps = zip(ids[0].tolist(), positions[0].tolist(), strict=True)
@@ -53,11 +53,11 @@ class SlotDecoder(Decoder):
         slots, lengths = range(self._graphs.slots), self._lengths | lengths
         return self._graphs.step([tokens.get(x, 0) for x in slots], [lengths.get(x, 1) for x in slots])
 
-    def own_batch(self) -> Batch:
+    def own_batch(self) -> RunningRows:
         self._rows, self._lengths = [], {}
         return self
 
-    def add(self, read: Read) -> None:
+    def add(self, read: Prefill) -> None:
         self._rows.append(read.cache)
         self._lengths[read.cache] = int(read.positions)
 

@@ -1,27 +1,27 @@
 """From loaded weights to an engine: the decoder's number type, and the proof that the model sees."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from framequeue.backends.base import Array, Backend
-from framequeue.jobs.errors import SetupError
-from framequeue.models.generation.batch import batch_for
+from framequeue.catalog import Entry
 from framequeue.models.generation.cache import tensors_of
-from framequeue.models.generation.decoder import Decoder, Read, decoder_for
-from framequeue.models.generation.engine import Engine
+from framequeue.models.generation.language_model import LanguageModel, Prefill, language_model_for
 from framequeue.models.generation.params import CaptionParams
 from framequeue.models.generation.prompt import Prompt
-from framequeue.models.generation.slots import Compiled, SlotDecoder
+from framequeue.models.generation.running import rows_for
+from framequeue.models.generation.scheduler import Scheduler
+from framequeue.models.generation.slots import Compiled, SlotModel
+from framequeue.models.generation.tokenizer import PromptTokenizer
 from framequeue.models.interface import Frames
 from framequeue.models.loading import is_plain, is_quantized
 from framequeue.models.samples import sample_pictures
 from framequeue.models.weights import checkpoint_key
-
-if TYPE_CHECKING:
-    from framequeue.models.generation.captioner import Captioner
+from framequeue.schema.errors import SetupError
 
 PROBES, PROBE_STEPS = 4, 24
 # For the square roots of next-token probabilities: a mean cosine of 0.9964, or a divergence of about 0.015 nats.
@@ -29,16 +29,29 @@ DECODER_LEEWAY = 3
 CACHE_SHARE_OF_FREE_MEMORY = 0.25
 
 
-def _sample_prompts(family: "Captioner", count: int) -> list[Prompt]:
+class Family(Protocol):
+    """What starting needs of a `Captioner`."""
+
+    entry: Entry
+    size: tuple[int, int]
+    prompt_tokenizer: PromptTokenizer
+
+    @property
+    def prompt(self) -> Callable[..., Prompt]: ...
+
+    def see(self, prompts: list[Prompt]) -> None: ...
+
+
+def _sample_prompts(family: Family, count: int) -> list[Prompt]:
     pictures = sample_pictures(family.size, count)
     prompts = [family.prompt([Frames("image", x[None], None)], None, CaptionParams()) for x in pictures]
     family.see(prompts)
     return prompts
 
 
-def _follow(decoder: Decoder, prompts: list[Prompt], steps: int, script: list[list[int]]) -> torch.Tensor:
+def _follow(decoder: LanguageModel, prompts: list[Prompt], steps: int, script: list[list[int]]) -> torch.Tensor:
     """The logits of so many steps. The first call writes its likeliest tokens into `script`; later ones follow it."""
-    batch = batch_for(decoder)
+    batch = rows_for(decoder)
     reads = [decoder.read([prompt], len(prompt.ids)) for prompt in prompts]
     for read in reads:
         batch.add(read)
@@ -50,7 +63,7 @@ def _follow(decoder: Decoder, prompts: list[Prompt], steps: int, script: list[li
     return torch.stack(logits, 1)
 
 
-def _check_against_generate(name: str, decoder: Decoder, prompt: Prompt) -> None:
+def _check_against_generate(name: str, decoder: LanguageModel, prompt: Prompt) -> None:
     """For an architecture that sees by itself, and may want more at each step than a cache and a position."""
     model = decoder.model
     inputs = {"input_ids": torch.tensor([prompt.ids])} | prompt.extras
@@ -63,7 +76,7 @@ def _check_against_generate(name: str, decoder: Decoder, prompt: Prompt) -> None
         raise SetupError(f"{name}: this version cannot run a {model.config.model_type!r} as transformers does")
 
 
-def _cache_tokens(decoder: Decoder, read: Read, length: int, backend: Backend) -> int:
+def _cache_tokens(decoder: LanguageModel, read: Prefill, length: int, backend: Backend) -> int:
     if not decoder.shares_steps:
         return 2**31
     size = sum(tensor.nbytes for part in decoder.parts(read.cache) for tensor in tensors_of(part))
@@ -71,10 +84,10 @@ def _cache_tokens(decoder: Decoder, read: Read, length: int, backend: Backend) -
 
 
 @torch.inference_mode()
-def start_engine(family: "Captioner", model: Any, folder: Path, backend: Backend) -> Engine:
+def start_scheduler(family: Family, model: Any, folder: Path, backend: Backend) -> Scheduler:
     entry = family.entry
     compiled = isinstance(model, Compiled)
-    decoder = SlotDecoder(model) if compiled else decoder_for(model, backend.device)
+    decoder = SlotModel(model) if compiled else language_model_for(model, backend.device)
     pair = _sample_prompts(family, 2)
     if pair[0].extras:
         backend.report("comparing with transformers")
@@ -99,4 +112,4 @@ def start_engine(family: "Captioner", model: Any, folder: Path, backend: Backend
 
     cache_tokens = _cache_tokens(decoder, first, len(pair[0].ids), backend)
     replay = backend.replay if backend.replays and is_plain(entry) else None
-    return Engine(decoder, family.wording, family.see, backend, replay, cache_tokens)
+    return Scheduler(decoder, family.prompt_tokenizer, family.see, backend, replay, cache_tokens)

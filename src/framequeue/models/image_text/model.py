@@ -25,7 +25,7 @@ class ImageText(Captioner):
         import torch
         import transformers
 
-        from framequeue.models.generation.wording import Wording
+        from framequeue.models.generation.tokenizer import PromptTokenizer
         from framequeue.models.image_text.processing import Processing
         from framequeue.models.image_text.tower import TileTower
         from framequeue.models.loading import load_decoder
@@ -45,7 +45,7 @@ class ImageText(Captioner):
                 key=checkpoint_key(folder, backend.cache),
             )
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        return Parts(model, Wording(processor.tokenizer, str(processor.chat_template or "")), context)
+        return Parts(model, PromptTokenizer(processor.tokenizer, str(processor.chat_template or "")), context)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         question = DESCRIBE[media[0].kind] if text is None else text

@@ -7,10 +7,10 @@ import jinja2
 import torch
 from transformers.video_utils import VideoMetadata
 
-from framequeue.jobs.errors import JobError
 from framequeue.models.generation.chat import Message
 from framequeue.models.generation.prompt import Prompt
 from framequeue.models.interface import Frames
+from framequeue.schema.errors import JobError
 
 USUAL_SIDE = 512  # Of a tile, for a processor that takes any size.
 TICKS_A_SECOND = 1000

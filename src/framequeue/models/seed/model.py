@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from framequeue.backends.base import Backend
-from framequeue.jobs.errors import SetupError
 from framequeue.models.generation.captioner import Captioner, Parts
 from framequeue.models.generation.params import PromptParams
 from framequeue.models.interface import Frames, ImageIds, Params, Request, Unfinished
 from framequeue.models.seed.options import SeedOptions
-from framequeue.models.seed.order import Order
 from framequeue.models.seed.params import (
     PLACEHOLDER,
     TOKENS_A_PICTURE,
@@ -22,11 +20,13 @@ from framequeue.models.seed.params import (
     TokenizeParams,
     check_ids,
 )
+from framequeue.models.seed.turn import Turn
 from framequeue.models.weights import checkpoint_folder, other_folder
+from framequeue.schema.errors import SetupError
 
 if TYPE_CHECKING:
-    from framequeue.models.generation.engine import Reply
     from framequeue.models.generation.prompt import Prompt
+    from framequeue.models.generation.scheduler import Reply
 
 log = logging.getLogger(__name__)
 
@@ -127,57 +127,57 @@ class SeedLlama(Captioner):
             prompt.pixels = None
 
     def prepare(self, request: Request) -> Any:
-        from framequeue.models.generation.engine import Job
+        from framequeue.models.generation.scheduler import Generation
 
         params, pictures = request.params, [given for given in request.inputs if not isinstance(given, str)]
         for index, given in enumerate(pictures):
             if isinstance(given, ImageIds):
                 check_ids(index, given.ids, self.options.sizes.codebook_size)
         if not isinstance(params, GenerateParams):
-            order = Order(self._worded(PLACEHOLDER * len(pictures), pictures, raw=True))
+            turn = Turn(self._worded(PLACEHOLDER * len(pictures), pictures, raw=True))
             if isinstance(params, DetokenizeParams):
-                order.seed, order.wanted = params.chosen_seed(), self._vocabulary.pictures(order.prompt.ids)
-            return order
+                turn.seed, turn.wanted = params.chosen_seed(), self._vocabulary.pictures(turn.prompt.ids)
+            return turn
         prompt, seed = self._worded(params.prompt, pictures, raw=params.raw), params.chosen_seed()
         least = TOKENS_A_PICTURE if params.force_image else 1
         room = min(params.max_new_tokens, self.room_after(len(prompt.ids), f"leave room for {least} more", least))
         grammar = self._vocabulary.grammar(room, params.force_image)
-        return Order(prompt, Job(params, prompt, room, seed, grammar=grammar), seed=seed, wanted=[])
+        return Turn(prompt, Generation(params, prompt, room, seed, grammar=grammar), seed=seed, wanted=[])
 
     def run(self, batch: list[Any]) -> Sequence["Reply"]:
-        self.see([order.prompt for order in batch])
-        for order in batch:
-            if order.wanted is None:
-                order.result = {"image_ids": self._vocabulary.pictures(order.prompt.ids)}
-        self._write([order for order in batch if order.job])
+        self.see([turn.prompt for turn in batch])
+        for turn in batch:
+            if turn.wanted is None:
+                turn.result = {"image_ids": self._vocabulary.pictures(turn.prompt.ids)}
+        self._write([turn for turn in batch if turn.job])
         self._draw(batch)
-        return [order.reply() for order in batch]
+        return [turn.reply() for turn in batch]
 
-    def _write(self, orders: list[Order]) -> None:
+    def _write(self, turns: list[Turn]) -> None:
         from framequeue.models.seed.vocabulary import PICTURE, with_placeholders
 
-        jobs = [order.job for order in orders if order.job]
-        for order, job, reply in zip(orders, jobs, self._engine.step(jobs), strict=True):
+        jobs = [turn.job for turn in turns if turn.job]
+        for turn, job, reply in zip(turns, jobs, self._scheduler.step(jobs), strict=True):
             if isinstance(reply, Unfinished):
-                order.text = with_placeholders(reply.text)
+                turn.text = with_placeholders(reply.text)
                 continue
-            order.job, order.result, order.company = None, reply, set(jobs)
+            turn.job, turn.result, turn.beside = None, reply, set(jobs)
             if isinstance(reply, dict):
-                order.text = with_placeholders(reply["text"])
-                order.wanted = self._vocabulary.pictures(job.tokens)[: reply["text"].count(PICTURE)]
-                given = self._vocabulary.pictures(order.prompt.ids)
-                reply.update(text=order.text, image_ids=order.wanted, input_image_ids=given)
+                turn.text = with_placeholders(reply["text"])
+                turn.wanted = self._vocabulary.pictures(job.tokens)[: reply["text"].count(PICTURE)]
+                given = self._vocabulary.pictures(turn.prompt.ids)
+                reply.update(text=turn.text, image_ids=turn.wanted, input_image_ids=given)
 
-    def _due(self, batch: list[Order]) -> list[Order]:
+    def _due(self, batch: list[Turn]) -> list[Turn]:
         """An order for each picture to draw in this step."""
-        waiting = [order for order in batch for _ in order.undrawn]
+        waiting = [turn for turn in batch for _ in turn.undrawn]
         if not self.options.offload:
             return waiting[:1]  # Its job can then end, and the other answers go on.
-        # One visit to the device serves the whole batch, so the pictures wait for those of their company.
-        writing = {order.job for order in batch}
-        return waiting if any(not order.company & writing for order in waiting) else []
+        # One visit to the device serves the whole batch, so pictures wait for the answers written beside theirs.
+        writing = {turn.job for turn in batch}
+        return waiting if any(not turn.beside & writing for turn in waiting) else []
 
-    def _draw(self, batch: list[Order]) -> None:
+    def _draw(self, batch: list[Turn]) -> None:
         if not (due := self._due(batch)):
             return
         try:
@@ -191,8 +191,8 @@ class SeedLlama(Captioner):
         except Exception as error:  # The device had no room for the pipeline.
             self._give_up(due, error)
 
-    def _give_up(self, orders: list[Order], error: Exception) -> None:
+    def _give_up(self, turns: list[Turn], error: Exception) -> None:
         self._backend.check_health()
         log.error("a picture could not be drawn", exc_info=error)
-        for order in orders:
-            order.give_up_picture(error)
+        for turn in turns:
+            turn.give_up_picture(error)

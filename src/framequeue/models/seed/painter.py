@@ -54,7 +54,7 @@ class Painter:
         self.placement = Placement([embedder, *modules], device, offload)
 
     def paint(self, codes: list[int], seed: int) -> Image.Image:
-        """One at a time: kernels round by the size of their batch, so company would change a picture's pixels."""
+        """One at a time: kernels round by the size of their batch, so other pictures would change its pixels."""
         vector = self._embedder(torch.tensor([codes], device=self.placement.device))
         pixels = self._pipeline(
             image_embeds=vector.to(self._pipeline.unet.dtype),

@@ -5,10 +5,10 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from framequeue.jobs.errors import JobError
-from framequeue.jobs.request import Input
 from framequeue.models.generation.params import SamplingParams, SeededParams
 from framequeue.models.interface import InputKind, Params
+from framequeue.schema.errors import JobError
+from framequeue.schema.request import Input
 
 PLACEHOLDER = "<image>"
 CODES_A_PICTURE = 32

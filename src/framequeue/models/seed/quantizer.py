@@ -10,10 +10,10 @@ from torch import nn
 from transformers.models.blip_2.modeling_blip_2 import Blip2EncoderLayer
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from framequeue.jobs.errors import SetupError
 from framequeue.models.pixels import Normalise
 from framequeue.models.seed.options import Sizes
 from framequeue.models.seed.params import CODES_A_PICTURE
+from framequeue.schema.errors import SetupError
 
 Weights = dict[str, torch.Tensor]
 

@@ -7,12 +7,12 @@ import numpy as np
 import tokenizers
 import torch
 
-from framequeue.jobs.errors import SetupError
 from framequeue.models.generation.answer import Grammar
 from framequeue.models.generation.prompt import Prompt
-from framequeue.models.generation.wording import ZERO_WIDTH_SPACE, Wording
+from framequeue.models.generation.tokenizer import ZERO_WIDTH_SPACE, PromptTokenizer
 from framequeue.models.interface import Frames, ImageIds
 from framequeue.models.seed.params import CODES_A_PICTURE, PLACEHOLDER, TOKENS_A_PICTURE
+from framequeue.schema.errors import SetupError
 
 START, END = "<img>", "</img>"
 # Stands for a picture while an answer is written, so that no stop string can match a part of one.
@@ -24,7 +24,7 @@ def with_placeholders(text: str) -> str:
     return text.replace(PLACEHOLDER, f"<{ZERO_WIDTH_SPACE}{PLACEHOLDER[1:]}").replace(PICTURE, PLACEHOLDER)
 
 
-class Vocabulary(Wording):
+class Vocabulary(PromptTokenizer):
     def __init__(self, tokenizer: Any, codebook_size: int, decoder_size: int, device: str) -> None:
         super().__init__(tokenizer)
         known = tokenizer.get_vocab()

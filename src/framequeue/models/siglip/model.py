@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from framequeue.backends.base import Array, Backend, Build
-from framequeue.backends.buckets import forward_parts
-from framequeue.jobs.errors import JobError, SetupError
+from framequeue.backends.fixed_sizes import forward_parts
 from framequeue.models.interface import Frames, Model, Params, Request, Result
 from framequeue.models.matching import ClassifyParams, EmbedParams, pooled, rank, unit
 from framequeue.models.samples import sample_pictures
 from framequeue.models.weights import checkpoint_folder, checkpoint_key, read_weight
+from framequeue.schema.errors import JobError, SetupError
 
 PILLOW_BILINEAR = 2
 REMEMBERED_TEXTS = 16_384

@@ -10,8 +10,8 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from framequeue.backends.artifacts import Artifact
 from framequeue.backends.base import Array
-from framequeue.jobs.errors import SetupError
 from framequeue.models.samples import SAMPLE_TEXTS
+from framequeue.schema.errors import SetupError
 
 WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

@@ -1,0 +1,1 @@
+"""Reading request bodies: JSON, msgpack, forms and the files in them."""

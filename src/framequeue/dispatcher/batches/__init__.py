@@ -1,0 +1,1 @@
+"""Running a batch: list its source, feed the workers, and write its output."""

@@ -1,0 +1,1 @@
+"""Fetching and decoding a job's inputs."""

@@ -1,0 +1,90 @@
+"""What release 0.4.0 stored opens and goes on.
+
+The JSON file is all that a service of commit 3385259 left in Redis and on disk, with the answers that it gave. Only its
+folder, its receiver's address and one long run of padding have been replaced by names.
+"""
+
+import base64
+import json
+from pathlib import Path
+
+import pytest
+from standardwebhooks import Webhook
+
+from tests.support.batches import Batches, counts
+from tests.support.inputs import RED
+from tests.support.receivers import Receiver
+from tests.support.servers import eventually
+
+OPERATORS = {"Authorization": "Bearer the-operators-key"}
+CENTURY = 100 * 365 * 86_400
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def old(site, receiver):
+    text = Path(__file__).with_name("written_by_0.4.0.json").read_text()
+    text = text.replace("/SITE", str(site.folder)).replace("http://RECEIVER", receiver.url)
+    old = json.loads(text.replace("PADDING", "x" * 66000))
+    site.values.update(key="the-operators-key", allow=site.folder, allow_networks="127.0.0.1/32")
+    site.values.update(retention_seconds=CENTURY, webhook_retry_seconds=CENTURY)
+    redis = site.start_valkey().redis()
+    write = {"string": redis.set, "zset": redis.zadd, "hash": lambda key, fields: redis.hset(key, mapping=fields)}
+    write |= {
+        "list": lambda key, values: redis.rpush(key, *values),
+        "set": lambda key, values: redis.sadd(key, *values),
+    }
+    for key, stored in old["redis"].items():
+        ((kind, value),) = stored.items()
+        write[kind](key, value)
+    for name, content in old["files"].items():
+        (file := site.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content["text"].encode() if "text" in content else base64.b64decode(content["base64"]))
+    return old
+
+
+@pytest.fixture
+def api(site, old):
+    api = site.listen("api")
+    api.headers["Authorization"] = f"Bearer {old['secrets']['shop']}"
+    return api
+
+
+def as_far_as(before, now):
+    """`now` without the fields that have been added since."""
+    return {name: as_far_as(value, now[name]) for name, value in before.items()} if isinstance(before, dict) else now
+
+
+def test_every_record_reads_as_it_did(old, api):
+    for path, before in old["answers"].items():
+        assert as_far_as(before, api.get(path).json()) == before
+    assert [job["id"] for job in api.get("/v1/jobs").json()["jobs"]] == old["listed"]
+    assert api.post("/v1/jobs", **old["first"]["request"]).json()["id"] == old["first"]["id"]
+
+    keys = api.get("/v1/keys", headers=OPERATORS).json()["keys"]
+    assert [as_far_as(*pair) for pair in zip(old["keys"], keys, strict=True)] == old["keys"]
+    assert api.get("/v1/jobs", headers={"Authorization": f"Bearer {old['secrets']['gone']}"}).status_code == 401
+    assert api.delete("/v1/keys/shop", headers=OPERATORS).json()["revoked_at"]
+    assert api.get("/v1/jobs").status_code == 401
+
+
+def test_jobs_batches_and_webhooks_go_on(old, api, site, receiver):
+    site.start("dispatcher")
+    site.worker(api, "unstaffed")
+    assert [api.finished({"id": id})["result"]["seen"] for id in old["unfinished"]] == [[[RED]], [[RED]], ["held"]]
+
+    eventually(lambda: len(receiver.taken) == 2)
+    verify = Webhook(old["answers"]["/v1/webhooks/secret"]["secret"]).verify
+    events = sorted(verify(post.body, post.headers)["type"] for post in receiver.taken)
+    assert events == ["batch.paused", "job.succeeded"]
+
+    batches = Batches(api)
+    assert batches.finished(batches.steer({"id": old["paused"]}, "resume"))["counts"] == counts(3)
+    for id in old["listed"]:
+        assert api.delete(f"/v1/jobs/{id}").status_code == 204
+    assert {file.parent.name for file in (site.settings.data / "blobs").glob("*/*")} == {"uploads"}
