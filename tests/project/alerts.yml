@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each test lists every alert that is firing after half an hour.
-rule_files: [../ops/alerts.yml]
+rule_files: [../../ops/alerts.yml]
 tests:
   - name: a busy service, whose callers send bad files
     interval: 1m

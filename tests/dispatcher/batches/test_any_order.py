@@ -155,7 +155,7 @@ class Library(RuleBasedStateMachine):
     @precondition(lambda self: self.interrupted)
     @rule()
     def cancel_what_was_killed(self):
-        Queue(self.batches.site.settings).batches.steer(self.batch["id"], "cancel")
+        Queue(self.batches.site.settings).state.run(steer(self.batch["id"], "cancel"))
         self.dispatch()
 
     def rows(self):
