@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from redis import ResponseError
+from redis import BusyLoadingError, ResponseError
 
 from framequeue.state.encoding import FORMAT
 
@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 def find_problem(redis: Any, *, may_forget: bool) -> str | None:
     """Returns what is wrong with the server, and the way out. INFO is used since hosted servers often refuse CONFIG."""
     facts = redis.info()
+    if facts.get("loading"):  # Until it has read its log, it says that it keeps none.
+        raise BusyLoadingError("Redis is still loading its data")
     if (policy := facts.get("maxmemory_policy", "noeviction")) != "noeviction":
         return f"this Redis may evict jobs (its maxmemory-policy is {policy}); set that to noeviction"
     if not (facts.get("aof_enabled") or may_forget):
