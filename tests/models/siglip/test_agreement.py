@@ -33,22 +33,25 @@ def upright(path) -> Image.Image:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["siglip2-base", "siglip-base", "siglip-so400m"])
-def test_agreement(service, model):
+def test_agreement(service, model, tmp_path):
     subjects = json.loads((REAL_MEDIA / "labels.json").read_text())["labels"]
     photos = [REAL_MEDIA / name for name in subjects if name.startswith("photos/")]
     labels = [subjects[f"photos/{path.name}"] for path in photos]
+    pictures = [*photos, tmp_path / "black.png", tmp_path / "white.png"]
+    for path in pictures[len(photos) :]:  # Flat pictures are the hardest for int8.
+        Image.new("RGB", (640, 480), path.stem).save(path)
     texts = [f"a photo of {label}." for label in labels] + SENTENCES
 
     def run(inputs, task, field, **params):
         jobs = [service.submit(given, task=task, model=model, params=params) for given in inputs]
         return [service.finished(job, wait=1200)["result"][field][0] for job in jobs]
 
-    ours = {"pictures": run(photos, "embed", "embeddings"), "texts": run(texts, "embed", "embeddings")}
+    ours = {"pictures": run(pictures, "embed", "embeddings"), "texts": run(texts, "embed", "embeddings")}
     rankings = run(photos, "classify", "labels", labels=labels)
 
     reference = Reference(model)
-    theirs = {"pictures": reference.pictures([upright(path) for path in photos]), "texts": reference.texts(texts)}
-    best = reference.logits(theirs["pictures"], theirs["texts"][: len(labels)]).argmax(axis=1)
+    theirs = {"pictures": reference.pictures([upright(path) for path in pictures]), "texts": reference.texts(texts)}
+    best = reference.logits(theirs["pictures"][: len(photos)], theirs["texts"][: len(labels)]).argmax(axis=1)
     differing = sum(ranking[0]["label"] != labels[index] for ranking, index in zip(rankings, best, strict=True))
     agreement = {kind: cosines(ours[kind], theirs[kind]) for kind in ours}
     figures = {kind: f"{x.mean():.5f} / {x.min():.5f}" for kind, x in agreement.items()}

@@ -25,7 +25,7 @@ from framequeue.settings import Settings
 if TYPE_CHECKING:
     import torch
 
-RECIPE = 2  # Raise it when a change to the engines makes cached graphs or choices stale.
+RECIPE = 3  # Raise it when a change to the engines makes cached graphs or choices stale.
 TUNING = "tuning.json"
 
 Tune = Callable[[Path, Report], list[Trial]]

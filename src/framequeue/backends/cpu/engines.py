@@ -136,10 +136,10 @@ class OpenVino(CpuEngine):
         return find_spec("openvino") is not None and any(flag in machine.flags() for flag in self.needs_one_of)
 
     def rewrite(self, model: "onnx_ir.Model") -> None:
-        from framequeue.backends.cpu.quantize import quantize_weights
+        from framequeue.backends.cpu.quantize import quantize_folded
 
         if self.int8:
-            quantize_weights(model, ACTIVATION_GROUP)
+            quantize_folded(model, ACTIVATION_GROUP)
 
     def open(self, folder: Path, threads: int) -> Forward:
         import openvino
@@ -159,6 +159,7 @@ ENGINES: dict[str, CpuEngine] = {
     for engine in (
         OnnxRuntime("onnxruntime-int8"),
         OpenVino("openvino-int8", int8=True, floats="f32", needs_one_of=("avx512_vnni", "avx_vnni")),
+        OpenVino("openvino-int8-bf16", int8=True, floats="bf16", needs_one_of=("avx512_bf16", "amx_bf16")),
         OpenVino("openvino-bf16", int8=False, floats="bf16", needs_one_of=("avx512_bf16", "amx_bf16")),
         OpenVino("openvino-fp16", int8=False, floats="f16", needs_one_of=("amx_fp16", "asimdhp")),
     )

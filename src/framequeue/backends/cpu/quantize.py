@@ -1,9 +1,6 @@
 """Rewrites the linear layers of an ONNX graph in int8. Neither scheme needs calibration data."""
 
-import itertools
 import math
-from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,53 +8,23 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from framequeue.backends.base import Array
-from framequeue.backends.cpu.rotation import SMALLEST_LAYER, TINY, hadamard, rotated_weights
+from framequeue.backends.cpu.folding import fold_rotation
+from framequeue.backends.cpu.graph_editor import Editor, Layers, constant_of
+from framequeue.backends.cpu.rotation import TINY, hadamard, rotated_weights
 
 ROTATION_WIDTH = 32
+ZERO = np.uint8(128)
+GAUSSIAN_CLIP = 4.2  # In standard deviations: about where clipping begins to lose less than coarser steps would.
+FLOAT_NORMS = 2  # The first layer's, which in SigLIP 2 lose several times as much to a fixed scale as all the others.
 
 
-class _Editor:
-    """Adds constants and nodes to a graph, before the node in `self.anchor`."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
-        self.anchor = graph[0]
-        self._names = (f"int8_{number}" for number in itertools.count())
-
-    def constant(self, data: Any) -> ir.Value:
-        value = ir.val(next(self._names), const_value=ir.tensor(np.asarray(data, order="C")))
-        self.graph.register_initializer(value)
-        return value
-
-    def __call__(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
-        values = [item if isinstance(item, ir.Value) else self.constant(item) for item in inputs]
-        node = ir.node(operator, values, attributes, domain=domain)
-        node.outputs[0].name = next(self._names)
-        self.graph.insert_before(self.anchor, node)
-        return node.outputs[0]
-
-    def linear_layers(self) -> dict[ir.Value, list[tuple[ir.Node, Array]]]:
-        """Products with a constant matrix, by their input: query, key and value share one."""
-        layers = defaultdict(list)
-        for node in self.graph:
-            if node.op_type == "MatMul" and (source := node.inputs[0]) is not None:
-                weight = _constant(node.inputs[1])
-                if weight is not None and weight.ndim == 2 and weight.size >= SMALLEST_LAYER:
-                    layers[source].append((node, weight))
-        return layers
-
-
-def _constant(value: ir.Value | None) -> Array | None:
-    return None if value is None or value.const_value is None else value.const_value.numpy()
-
-
-def _balance(edit: _Editor, source: ir.Value, layers: list[tuple[ir.Node, Array]]) -> Array:
+def _balance(edit: Editor, source: ir.Value, layers: Layers) -> Array:
     """Even out channels between a layer norm and the weights after it; give the factor for those weights."""
     norm = source.producer()
     unchanged = np.ones((len(layers[0][1]), 1), np.float32)
     if norm is None or norm.op_type != "LayerNormalization" or len(norm.inputs) != 3:
         return unchanged
-    gain, shift = _constant(norm.inputs[1]), _constant(norm.inputs[2])
+    gain, shift = constant_of(norm.inputs[1]), constant_of(norm.inputs[2])
     if gain is None or shift is None or gain.ndim != 1:
         return unchanged
     if len(source.uses()) != len(layers) or source.is_graph_output():
@@ -71,9 +38,8 @@ def _balance(edit: _Editor, source: ir.Value, layers: list[tuple[ir.Node, Array]
 
 def quantize_per_token(model: ir.Model) -> None:
     """For ONNX Runtime: int8 products with a scale for each token, so batch-mates cannot affect each other."""
-    edit = _Editor(model.graph)
+    edit = Editor(model.graph)
     model.graph.opset_imports["com.microsoft"] = 1
-    zero = np.uint8(128)
     replacements = []
     for source, layers in edit.linear_layers().items():
         edit.anchor = layers[0][0]
@@ -85,13 +51,13 @@ def quantize_per_token(model: ir.Model) -> None:
         tokens = edit("Reshape", blocks, [-1, width])
         highest, lowest = (edit(reduce, tokens, [1], keepdims=0) for reduce in ("ReduceMax", "ReduceMin"))
         scale = edit("Div", edit("Max", highest, edit("Neg", lowest), np.float32(TINY)), np.float32(127))
-        levels = edit("QuantizeLinear", tokens, scale, edit("Expand", zero, edit("Shape", scale)), axis=0)
+        levels = edit("QuantizeLinear", tokens, scale, edit("Expand", ZERO, edit("Shape", scale)), axis=0)
         scale_column = edit("Unsqueeze", scale, [1])
         leading_shape = edit("Shape", source, end=-1)
 
         for node, weight in layers:
             weights, scales = (x.t().numpy() for x in rotated_weights(torch.from_numpy(weight * balance).T, rotation))
-            product = edit("MatMulIntegerToFloat", levels, weights, np.float32(1), scales, zero, domain="com.microsoft")
+            product = edit("MatMulIntegerToFloat", levels, weights, np.float32(1), scales, ZERO, domain="com.microsoft")
             shape = edit("Concat", leading_shape, [weight.shape[1]], axis=0)
             replacements.append((node.outputs[0], edit("Reshape", edit("Mul", product, scale_column), shape)))
     for old, new in replacements:
@@ -99,18 +65,39 @@ def quantize_per_token(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def quantize_weights(model: ir.Model, group: int) -> None:
-    """For OpenVINO: int8 weights. It quantises activations itself, in groups that must divide their width."""
-    edit = _Editor(model.graph)
+def quantize_folded(model: ir.Model, group: int) -> None:
+    """For OpenVINO: a fixed scale for the tokens that folding makes Gaussian, and a scale a group for other inputs."""
+    folded = fold_rotation(model)
+    edit = Editor(model.graph)
+    in_float = {*folded.streams, *folded.normed[:FLOAT_NORMS]}
     for source, layers in edit.linear_layers().items():
-        for node, weight in layers:
-            edit.anchor = node
-            if missing := -len(weight) % group:
-                weight = np.pad(weight, ((0, missing), (0, 0)))
-                node.replace_input_with(0, edit("Pad", source, [0, missing], np.float32(0), [-1]))
-            low, high = np.minimum(weight.min(axis=0), 0), np.maximum(weight.max(axis=0), 0)
-            scale = (high - low) / 255 + TINY
-            zero = np.rint(-low / scale)
-            levels = np.clip(np.rint(weight / scale) + zero, 0, 255).astype(np.uint8)
-            node.replace_input_with(1, edit("DequantizeLinear", levels, scale, zero.astype(np.uint8), axis=1))
+        edit.anchor = layers[0][0]
+        if source in in_float:
+            continue
+        if source in folded.normed:
+            _with_fixed_scale(edit, source, layers)
+        else:
+            _in_groups(edit, source, layers, group)
     RemoveUnusedNodesPass()(model)
+
+
+def _with_fixed_scale(edit: Editor, source: ir.Value, layers: Layers) -> None:
+    step = np.float32(GAUSSIAN_CLIP / 127)
+    tokens = edit("DequantizeLinear", edit("QuantizeLinear", source, step, ZERO), step, ZERO)
+    for node, weight in layers:
+        scale = np.abs(weight).max(axis=0) / 127 + TINY
+        node.replace_input_with(0, tokens)
+        node.replace_input_with(1, edit("DequantizeLinear", np.rint(weight / scale).astype(np.int8), scale, axis=1))
+
+
+def _in_groups(edit: Editor, source: ir.Value, layers: Layers, group: int) -> None:
+    """Only the weights: OpenVINO quantises their inputs itself, in groups that must divide their width."""
+    for node, weight in layers:
+        if missing := -len(weight) % group:
+            weight = np.pad(weight, ((0, missing), (0, 0)))
+            node.replace_input_with(0, edit("Pad", source, [0, missing], np.float32(0), [-1]))
+        low, high = np.minimum(weight.min(axis=0), 0), np.maximum(weight.max(axis=0), 0)
+        scale = (high - low) / 255 + TINY
+        zero = np.rint(-low / scale)
+        levels = np.clip(np.rint(weight / scale) + zero, 0, 255).astype(np.uint8)
+        node.replace_input_with(1, edit("DequantizeLinear", levels, scale, zero.astype(np.uint8), axis=1))
