@@ -2,11 +2,13 @@
 
 import ctypes
 import fcntl
+import gc
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -46,6 +48,17 @@ class Process:
         code = self._popen.wait()
         self._lifeline.close()
         return code
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Importing torch and transformers makes many lasting objects, and collections take a quarter of its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def release_freed_memory() -> None:

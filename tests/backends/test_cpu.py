@@ -1,16 +1,21 @@
 """Each engine runs here whether or not it would be fast here, and the tuner holds them all to fp32."""
 
+import gc
 import importlib
 import sys
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from framequeue.backends.agreement import Trial, Tuning, agreement, probed
+from framequeue.backends.agreement import DECODER_LIMITS, Trial, agreement
 from framequeue.backends.cpu import backend as cpu_backend
-from framequeue.backends.cpu.engines import ENGINES, OnnxRuntime, eager, export, spread
-from framequeue.backends.cpu.tuning import EAGER, tune
+from framequeue.backends.cpu import subjects
+from framequeue.backends.cpu.engines import ENGINES, EXPORTED, OnnxRuntime, eager, export, spread, trace_rows
+from framequeue.backends.cpu.subjects import EAGER
+from framequeue.backends.cpu.tuning import Tuning, qualify
 from framequeue.catalog import load_catalog
 from framequeue.settings import Settings
 
@@ -30,8 +35,8 @@ def network(seed=0):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("graphs") / "exported").mkdir()
-    export(network(), SAMPLES, folder)
+    folder = tmp_path_factory.mktemp("graphs")
+    export(lambda: trace_rows(network(), SAMPLES), folder / EXPORTED)
     return folder
 
 
@@ -42,9 +47,8 @@ def backend(tmp_path):
 
 
 @pytest.mark.parametrize("name", ENGINES)
-def test_engines_agree_with_fp32(exported, tmp_path, name):
-    ENGINES[name].convert(exported, tmp_path / name)
-    results, expected = ENGINES[name].open(tmp_path / name, 2)(SAMPLES), eager(network(), 2)(SAMPLES)
+def test_engines_agree_with_fp32(exported, name):
+    results, expected = ENGINES[name].open(exported, 2)(SAMPLES), eager(network(), 2)(SAMPLES)
     assert agreement(results, expected).min() > 0.999
     if "int8" in name:
         assert np.abs(results - expected).max() > 1e-4  # Or nothing was quantised.
@@ -56,42 +60,32 @@ def test_rows_spread_over_cores_come_back_in_order(count):
     assert list(spread(lambda part: -part, lambda part: -part, cores=4)(rows)) == list(-rows)
 
 
-def test_a_fast_engine_with_wrong_answers_loses(exported):
+def test_a_fast_engine_with_wrong_answers_loses(tmp_path, monkeypatch):
     class Careless(OnnxRuntime):
         def open(self, folder, threads):
             return lambda rows: rows
 
-    trials = tune(eager(network(), 1), [Careless("careless")], SAMPLES, exported, 1, lambda step: None)
-    assert ([trial.faithful(leeway=1) for trial in trials], Tuning(trials=trials).winner) == ([True, False], EAGER)
+    monkeypatch.setattr(subjects, "ENGINES", {"careless": Careless("careless", "careless")})
+    tuning = qualify(subjects.Network(network, SAMPLES, 1), tmp_path, lambda step: None)
+    assert ([trial.faithful() for trial in tuning.trials], tuning.contenders) == ([False, True], [EAGER])
 
 
-def test_the_fastest_faithful_engine_wins():
-    trials = [
-        Trial(engine="slow", rows_per_second=1),
-        Trial(engine="good", rows_per_second=2, mean_cosine=0.9995, worst_cosine=0.999),
-        Trial(engine="one bad row", rows_per_second=3, worst_cosine=0.98),
-        Trial(engine="depends on its batch", rows_per_second=4, alone_cosine=0.999),
-    ]
-    assert Tuning(trials=trials).winner == "good"
-
-
-def test_a_decoders_rounding_may_vary_a_little_with_its_company():
-    rows = SAMPLES[:4]
-    verdicts = [probed("", lambda: rows, lambda x=x: rows[:1] + x * SAMPLES[4], rows).faithful() for x in (0.03, 0.1)]
-    assert verdicts == [True, False]
+@pytest.mark.parametrize(
+    ("cosines", "for_a_network", "for_a_decoder"),
+    [
+        ({"mean_cosine": 0.9995, "worst_cosine": 0.999, "alone_cosine": 1}, True, True),
+        ({"worst_cosine": 0.98}, False, False),
+        ({"alone_cosine": 0.999}, False, True),
+        ({"alone_cosine": 0.99}, False, False),
+    ],
+)
+def test_one_bad_row_or_a_result_that_depends_on_its_batch_is_unfaithful(cosines, for_a_network, for_a_decoder):
+    trial = Trial(engine="", rows_per_second=1, **cosines)
+    assert (trial.faithful(), trial.faithful(DECODER_LIMITS)) == (for_a_network, for_a_decoder)
 
 
 def test_agreement_sees_scale_and_nan():
     assert list(agreement(np.array([[2.0], [0], [np.nan]]), np.array([[1.0], [0], [1]]))) == [0.8, 1, 0]
-
-
-def test_the_choice_is_cached_until_the_weights_change(backend, monkeypatch):
-    tunings = []
-    monkeypatch.setattr("framequeue.backends.cpu.tuning.tune", lambda *arguments: tunings.append(1) or tune(*arguments))
-    for seed, count in ((0, 1), (0, 1), (1, 2)):
-        forward = backend().compile("net", lambda seed=seed: network(seed), SAMPLES)
-        assert agreement(forward(SAMPLES), eager(network(seed), 1)(SAMPLES)).min() > 0.999
-        assert len(tunings) == count
 
 
 @pytest.fixture
@@ -99,13 +93,29 @@ def graphs_win(monkeypatch):
     """A module this small may be quickest in torch, which keeps no graph. Gives the list of tunings."""
     tunings = []
 
-    def tune_one(reference, engines, *arguments):
-        tunings.append(trials := tune(reference, [ENGINES["onnxruntime-int8"]], *arguments))
-        trials[0].rows_per_second = 0
-        return trials
+    def only_export(subject, folder, report):
+        assert "onnxruntime-int8" in subject.prepare(folder)
+        ENGINES[winner := "onnxruntime-int8"].graph(folder)
+        tunings.append(Tuning(trials=[], contenders=[winner], winner=winner, settled=True))
+        return tunings[-1]
 
-    monkeypatch.setattr("framequeue.backends.cpu.tuning.tune", tune_one)
+    monkeypatch.setattr(cpu_backend, "qualify", only_export)
     return tunings
+
+
+def test_the_choice_is_cached_until_the_weights_change(backend, graphs_win):
+    for seed, count in ((0, 1), (0, 1), (1, 2)):
+        forward = backend().compile("net", lambda seed=seed: network(seed), SAMPLES)
+        assert agreement(forward(SAMPLES), eager(network(seed), 1)(SAMPLES)).min() > 0.999
+        assert len(graphs_win) == count
+
+
+def test_exporting_keeps_no_weights_in_memory(tmp_path):
+    weight = weakref.ref((module := network())[1].weight)
+    export(partial(trace_rows, module, SAMPLES), tmp_path)
+    del module
+    gc.collect()
+    assert weight() is None
 
 
 def test_an_edit_that_leaves_the_samples_answers_alone_takes_effect(backend, graphs_win):

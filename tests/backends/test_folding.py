@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from framequeue.backends.agreement import agreement
-from framequeue.backends.cpu.engines import ENGINES, GRAPH, eager, export
+from framequeue.backends.cpu.engines import ENGINES, EXPORTED, GRAPH, eager, export, trace_rows
 from framequeue.backends.cpu.folding import fold_rotation
 
 pytestmark = pytest.mark.computing
@@ -70,7 +70,8 @@ def in_floats(graph):
     ],
 )
 def test_results_stay_the_same(tmp_path, options, norms, rotations):
-    export(module := Encoder(**options).eval(), SAMPLES, tmp_path)
+    module = Encoder(**options).eval()
+    export(lambda: trace_rows(module, SAMPLES), tmp_path)
     model = onnx_ir.load(tmp_path / GRAPH)
     before = sum(node.op_type == "MatMul" for node in model.graph)
     folded = fold_rotation(model)
@@ -83,14 +84,14 @@ def test_results_stay_the_same(tmp_path, options, norms, rotations):
 
 @pytest.mark.parametrize("name", ["openvino-int8", "openvino-int8-bf16"])
 def test_a_fixed_scale_holds_outlying_channels(tmp_path, name):
-    export(module := Encoder().eval(), SAMPLES, tmp_path)
-    (engine := ENGINES[name]).convert(tmp_path, tmp_path / name)
-    graph = onnx_ir.load(tmp_path / name / GRAPH).graph
+    module, engine = Encoder().eval(), ENGINES[name]
+    export(lambda: trace_rows(module, SAMPLES), tmp_path / EXPORTED)
+    graph = onnx_ir.load(engine.graph(tmp_path)).graph
     assert sum(node.op_type == "QuantizeLinear" for node in graph) == 4
 
-    runs = [in_floats(tmp_path / name / GRAPH)]
+    runs = [in_floats(engine.graph(tmp_path))]
     if engine.suits_machine():  # Without VNNI its int8 sums overflow.
-        runs.append(engine.open(tmp_path / name, 2)(SAMPLES))
+        runs.append(engine.open(tmp_path, 2)(SAMPLES))
     for results in runs:
         # What the layers add is compared, since the input that passes through them would hide their errors.
         assert agreement(results - SAMPLES, eager(module, 1)(SAMPLES) - SAMPLES).min() > 0.999

@@ -2,16 +2,27 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
-from framequeue.backends.base import Array, Probe
+from framequeue.backends.base import Array
+
+
+class Limits(NamedTuple):
+    """The least cosines."""
+
+    mean: float
+    worst: float
+    alone: float  # Between a row's results alone and in a batch.
+
 
 # Stricter than the 0.998 and 0.99 that real inputs are held to, since a few samples miss the worst case.
-MEAN_COSINE = 0.9988
-WORST_COSINE = 0.997
-SAME_IN_ANY_BATCH = 0.99995
+NETWORK_LIMITS = Limits(0.9988, 0.997, 0.99995)
+# For the square roots of next-token probabilities, where the mean is a divergence of about 0.015 nats. A decoder's last
+# bit varies with the batch and tips the rounding after it, so it may differ from itself as much as it does from fp32.
+DECODER_LIMITS = Limits(0.9964, 0.991, 0.9964)
 
 
 class Trial(BaseModel):
@@ -19,24 +30,11 @@ class Trial(BaseModel):
     rows_per_second: float
     mean_cosine: float = 1
     worst_cosine: float = 1
-    alone_cosine: float | None = None  # Between a row's results alone and in a batch, if that was measured.
-    alone_limit: float = SAME_IN_ANY_BATCH
+    alone_cosine: float | None = None  # If that was measured.
 
-    def faithful(self, leeway: float = 1) -> bool:
+    def faithful(self, limits: Limits = NETWORK_LIMITS) -> bool:
         measured = (self.mean_cosine, self.worst_cosine, self.alone_cosine)
-        limits = (MEAN_COSINE, WORST_COSINE, self.alone_limit)
-        pairs = zip(measured, limits, strict=True)
-        return all(cosine is None or 1 - cosine <= (1 - limit) * leeway for cosine, limit in pairs)
-
-
-class Tuning(BaseModel):
-    trials: list[Trial]
-    leeway: float = 1
-
-    @property
-    def winner(self) -> str:
-        faithful = (trial for trial in self.trials if trial.faithful(self.leeway))
-        return max(faithful, key=lambda trial: trial.rows_per_second).engine
+        return all(cosine is None or cosine >= limit for cosine, limit in zip(measured, limits, strict=True))
 
 
 def agreement(first: Array, second: Array) -> Array:
@@ -55,16 +53,6 @@ def compare(engine: str, rate: float, results: Array, first_alone: Array | None,
         worst_cosine=cosines.min(),
         alone_cosine=None if first_alone is None else agreement(first_alone, results[:1])[0],
     )
-
-
-def probed(engine: str, probe: Probe, first_alone: Probe | None, expected: Array) -> Trial:
-    """Of a module that is in that engine's number type just now."""
-    results, rate = timed(probe)
-    trial = compare(engine, rate, results, first_alone() if first_alone else None, expected)
-    # The rest of the module is torch's, whose last bit varies with the batch. That tips the rounding of the layers
-    # after it, so a sound number type may differ from itself by as much as it does from fp32.
-    trial.alone_limit = MEAN_COSINE
-    return trial
 
 
 def timed(work: Callable[[], Array]) -> tuple[Array, float]:

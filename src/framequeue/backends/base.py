@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -15,6 +15,31 @@ Forward: TypeAlias = Callable[[Array], Array]
 Probe: TypeAlias = Callable[[], Array]
 Build: TypeAlias = "Callable[[], torch.nn.Module]"
 Step: TypeAlias = "Callable[..., torch.Tensor]"
+
+
+class Workload(NamedTuple):
+    """Typical work for a module, on which number types are compared."""
+
+    results: Probe  # A row for each sample.
+    first_alone: Probe  # The first of those by itself, to check that other rows do not change a result.
+    mix: Callable[[], object]  # What is timed: a lone job, and a full step.
+
+
+class StepGraph(NamedTuple):
+    """A decoder's compiled step. Its inputs and outputs with four axes are keys and values, of `cache_type`."""
+
+    run: "Callable[[list[torch.Tensor]], list[torch.Tensor]]"
+    cache_type: "torch.dtype"
+
+
+class TraceableStep(Protocol):
+    notes: str
+    """What `trace` has learnt that is needed to use the graph. It is kept with the graph."""
+
+    def trace(self) -> "torch.export.ExportedProgram": ...
+
+    def workload(self, graph: StepGraph | None) -> Workload:
+        """With that graph, or else in fp32 torch."""
 
 
 class Backend(ABC):
@@ -42,23 +67,16 @@ class Backend(ABC):
         whenever the module's weights do, or code outside the file that defines `build`, and should hold no path.
         """
 
-    @abstractmethod
-    def adapt(
-        self,
-        name: str,
-        module: "torch.nn.Module",
-        probe: Probe,
-        *,
-        key: str,
-        leeway: float = 1,
-        first_alone: Probe | None = None,
-    ) -> None:
-        """Gives a module that is on `device`, and must stay a torch module, its fastest faithful number type.
+    def expect_step(self, key: str) -> None:  # noqa: B027
+        """A hint that `compile_step` will be called with this key. A graph can then load while the caller imports."""
 
-        `probe` does some typical work with the module. Its results, a row for each sample, are compared and timed.
-        `leeway` multiplies the error allowed, for results that are not themselves the answer.
-        `first_alone` does that work for the first sample by itself, to check that other rows do not change a result.
-        """
+    def compile_step(self, name: str, step: TraceableStep, *, key: str) -> StepGraph | None:
+        """A decoder's step as one graph, if one is faithful and faster than torch. Later starts only set its notes."""
+        return None
+
+    @abstractmethod
+    def adapt(self, name: str, module: "torch.nn.Module", workload: Workload, *, key: str) -> None:
+        """Gives a decoder that is on `device`, and must stay a torch module, its fastest faithful number type."""
 
     @abstractmethod
     def free_memory(self) -> int:

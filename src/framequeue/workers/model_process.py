@@ -12,7 +12,7 @@ from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
 from framequeue.models import Frames, ImageIds, Request, Unfinished
 from framequeue.models.fingerprint import code_digest, weights_digest
-from framequeue.processes import release_freed_memory
+from framequeue.processes import collecting_seldom, release_freed_memory
 from framequeue.sandbox.child import Report, answer_calls
 from framequeue.sandbox.messages import FrameBlock
 from framequeue.schema.errors import SetupError
@@ -49,7 +49,8 @@ class ModelProcess:
             self._backend = backend = open_backend(entry, settings, self._report)
             code = code_digest(entry)  # Before the load, during which its files may be edited.
             self._model = model = entry.import_class()(entry)
-            model.load(backend)
+            with collecting_seldom():
+                model.load(backend)
         except SetupError:
             raise
         except Exception as error:

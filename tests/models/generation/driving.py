@@ -1,18 +1,29 @@
 """Runs a model in this process, as its worker would."""
 
+import tempfile
 from pathlib import Path
 
+from framequeue.backends.cpu.engines import EXPORTED, OnnxRuntime, export
 from framequeue.backends.devices import open_backend
 from framequeue.catalog import Entry
 from framequeue.models import Frames, Request, Unfinished, sample_pictures
 from framequeue.settings import Settings
 
 
-def load(class_path, source, **changes):
+def _unquantised_graph(name, step, key):
+    with tempfile.TemporaryDirectory() as folder:
+        export(step.trace, Path(folder, EXPORTED))
+        return OnnxRuntime("", EXPORTED).open_step(Path(folder), 1)
+
+
+def load(class_path, source, *, graph=False, **changes):
+    """With `graph`, its decoder is the traced step in fp32, which must be as exact as torch."""
     fields = {"name": "tested", "class": class_path, "source": str(source), "home": Path(__file__).parent}
     entry = Entry.model_validate(fields | {"precision": "exact"} | changes)
     model = entry.import_class()(entry)
     model.backend = open_backend(entry, Settings(), lambda step: None)
+    if graph:
+        model.backend.compile_step = _unquantised_graph
     model.load(model.backend)
     return model
 

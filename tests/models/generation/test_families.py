@@ -1,9 +1,10 @@
-"""Each family at `precision = "exact"`, against transformers' own `generate`."""
+"""Each family at `precision = "exact"`, in torch and as a traced graph, against transformers' own `generate`."""
 
 import pytest
 import torch
 
 from framequeue.catalog import load_catalog
+from framequeue.models.generation import cache, graph_model
 from tests.models.generation import checkpoints, reference
 from tests.models.generation.driving import answer, clip, finish, load, picture, prepare
 
@@ -12,18 +13,31 @@ pytestmark = pytest.mark.computing
 QUESTIONS = ["What is it?", "Say what two children fly on a windy beach while their parents watch.", "a photo of"]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param("smolvlm2-256m", marks=pytest.mark.slow), *checkpoints.CLASSES],
-    ids=lambda x: getattr(x, "__name__", x),
-)
+def _family(make, graph):
+    slow = [pytest.mark.slow] * (isinstance(make, str) or (graph and make is not checkpoints.qformer_video))
+    return pytest.param((make, graph), marks=slow, id=getattr(make, "__name__", make) + "-graph" * graph)
+
+
+FAMILIES = [_family(make, graph=False) for make in ("smolvlm2-256m", *checkpoints.CLASSES)]
+FAMILIES += [_family(make, graph=True) for make in checkpoints.CLASSES if make is not checkpoints.qwen3_5]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
 def pair(request, checkpoint):
-    if isinstance(request.param, str):
-        entry = load_catalog(None)[request.param]
+    make, graph = request.param
+    if isinstance(make, str):
+        entry = load_catalog(None)[make]
         ours = load(entry.class_path, entry.source, revision=entry.revision)
         return ours, reference.ImageText(entry.source, revision=entry.revision)
-    class_path, folder = checkpoints.CLASSES[request.param], checkpoint(request.param)
-    return load(class_path, folder), getattr(reference, class_path.partition(":")[2])(folder)
+    class_path, folder = checkpoints.CLASSES[make], checkpoint(make)
+    return load(class_path, folder, graph=graph), getattr(reference, class_path.partition(":")[2])(folder)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that a graph reads prompts in several passes, and its cache often moves."""
+    monkeypatch.setattr(graph_model, "TOKENS_A_PASS", 12)
+    monkeypatch.setattr(cache, "TIGHT_COLUMNS_STEP", 4)
 
 
 def test_greedy_text_alone_and_in_a_mixed_batch(pair):

@@ -7,10 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from framequeue.backends.agreement import Tuning
+from framequeue.backends.agreement import DECODER_LIMITS
 from framequeue.backends.cpu import layers
 from framequeue.backends.cpu.backend import CpuBackend
 from framequeue.backends.cpu.engines import eager
+from framequeue.backends.cpu.tuning import Tuning
 from framequeue.models import Frames, Unfinished
 from framequeue.models.generation import cache
 from framequeue.models.weights import checkpoint_key
@@ -56,7 +57,6 @@ def test_rows_keep_their_text_as_the_cache_moves(checkpoint, monkeypatch, make, 
     ]
     alone = finish(model, jobs, every=100)
     monkeypatch.setattr(cache, "COLUMNS_STEP", 4)
-    monkeypatch.setattr(cache, "SPARE_COLUMNS", 1)
     assert finish(model, jobs, every=2) == alone == finish(model, jobs[::-1])[::-1]
 
 
@@ -98,10 +98,11 @@ def test_a_number_type_that_depends_on_a_rows_company_is_not_chosen(checkpoint, 
     monkeypatch.setattr(layers, "STAND_INS", {"sociable": Sociable})
     monkeypatch.setattr(layers, "SMALLEST_LAYER", 1)
     monkeypatch.setattr(CpuBackend, "compile", lambda self, name, build, samples, key: eager(build().eval(), 1))
+    monkeypatch.setattr(CpuBackend, "compile_step", lambda *_, key: None)
     model = load(BLIP2, checkpoint(blip2_opt), precision="auto")
     (file,) = tmp_path.glob("compiled/*/tuning.json")
-    tried = Tuning.model_validate_json(file.read_text()).trials[1]
-    assert tried.worst_cosine > 0.9999 and not tried.faithful(leeway=3)
+    tried = Tuning.model_validate_json(file.read_text()).trials[0]
+    assert tried.worst_cosine > 0.9999 and not tried.faithful(DECODER_LIMITS)
     assert model.backend.precisions["decoder"] == "torch-fp32"
 
 

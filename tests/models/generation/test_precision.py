@@ -79,7 +79,6 @@ def test_a_stand_in_layer_bears_outliers_and_is_put_back(name):
     tokens[0, 0] *= 1e3
     with torch.inference_mode():
         expected = module(tokens)
-        with layers.trying(module, name):
-            errors = (module(tokens) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        errors = (layers.on_trial(module, name)(module)(tokens) - expected).norm(dim=-1) / expected.norm(dim=-1)
         assert errors.min() > 0 and errors.max() < 0.02
         assert torch.equal(module(tokens), expected)

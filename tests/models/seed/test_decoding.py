@@ -9,8 +9,8 @@ from framequeue.models import ImageIds
 from framequeue.models.generation import cache
 from framequeue.models.seed.vocabulary import with_placeholders
 from framequeue.schema.errors import JobError
-from tests.models.generation.driving import answer, finish, picture, prepare
-from tests.models.seed.checkpoints import CODES, END, START, WORDS
+from tests.models.generation.driving import answer, finish, load, picture, prepare
+from tests.models.seed.checkpoints import CODES, END, SEED, START, WORDS, options
 
 pytestmark = pytest.mark.computing
 
@@ -108,12 +108,22 @@ def test_beams_keep_their_tokens_in_any_company(model, monkeypatch, fixed_shapes
 
     alone = tokens(model, orders(), every=50)
     monkeypatch.setattr(cache, "COLUMNS_STEP", 4)
-    monkeypatch.setattr(cache, "SPARE_COLUMNS", 1)
     with monkeypatch.context() as patch:
         patch.setattr(model._scheduler, "_replay", (lambda step: step) if fixed_shapes else None)
         model._scheduler._clear()
         assert tokens(model, orders(), every=2) == alone == tokens(model, orders()[::-1])[::-1]
     model._scheduler._clear()
+
+
+@pytest.mark.slow
+def test_a_compiled_step_writes_the_same_beams(model, folder, monkeypatch):
+    compiled = load(SEED, folder / "llama", graph=True, options=options(folder, steps=2))
+    monkeypatch.setattr(compiled._painter, "paint", lambda codes, seed: codes)
+    ours, expected = (
+        tokens(x, [ask(x, prompt, max_new_tokens=70, num_beams=1 + n % 3) for n, prompt in enumerate(PROMPTS)], every=2)
+        for x in (compiled, model)
+    )
+    assert ours == expected
 
 
 @pytest.mark.parametrize("beams", [1, 3])

@@ -2,8 +2,11 @@
 
 import hashlib
 import inspect
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from importlib.metadata import distributions
 from pathlib import Path
@@ -12,12 +15,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from filelock import FileLock
 
-from framequeue.backends.agreement import Trial, Tuning
 from framequeue.backends.artifacts import file_digest, publish
-from framequeue.backends.base import Array, Backend, Build, Forward, Probe
+from framequeue.backends.base import Array, Backend, Build, Forward, StepGraph, TraceableStep, Workload
 from framequeue.backends.cpu import machine
-from framequeue.backends.cpu.engines import ENGINES, eager
-from framequeue.backends.cpu.tuning import EAGER, Report, tune_engines, tune_layers
+from framequeue.backends.cpu.engines import ENGINES, STEP_ENGINES, eager, two_rows
+from framequeue.backends.cpu.subjects import EAGER, DecoderStep, Layers, Network, Subject
+from framequeue.backends.cpu.tuning import Tuning, qualify, settle
 from framequeue.catalog import Entry
 from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
@@ -25,10 +28,8 @@ from framequeue.settings import Settings
 if TYPE_CHECKING:
     import torch
 
-RECIPE = 3  # Raise it when a change to the engines makes cached graphs or choices stale.
+RECIPE = 4  # Raise it when a change to the engines makes cached graphs or choices stale.
 TUNING = "tuning.json"
-
-Tune = Callable[[Path, Report], list[Trial]]
 
 
 class CpuBackend(Backend):
@@ -44,46 +45,54 @@ class CpuBackend(Backend):
         self.cache = settings.cache
         self._compiled = settings.cache / "compiled"
         self.busy_rows = self._threads = settings.threads or machine.cores()
+        self._expected_steps: dict[str, Future[StepGraph]] = {}
 
     def free_memory(self) -> int:
         return machine.free_memory()
 
     def compile(self, name: str, build: Build, samples: Array, *, key: str | None = None) -> Forward:
         built = cache(lambda: build().float().eval())
-        folder, winner = None, EAGER
-        if self._entry.precision != "exact":
-            identity = (key, _plugin_source(build)) if key else self._graph(built(), samples)
-            folder = self._folder(name, identity, samples.shape, samples.dtype)
-            winner = self._winner(name, folder, 1, partial(tune_engines, built, samples, self._threads))
-        self._announce(name, winner)
-        if folder is None or winner == EAGER:
+        if self._entry.precision == "exact":
+            self._announce(name, EAGER)
             return self._in_passes(eager(built(), self._threads))
-        return self._in_passes(ENGINES[winner].open(folder / winner, self._threads))
+        identity = (key, _plugin_source(build)) if key else self._graph(built(), samples)
+        folder = self._folder(name, identity, samples.shape, samples.dtype)
+        network = Network(built, samples, self._threads)
+        with self._tuned(name, network, folder) as tuning:
+            return self._in_passes(network.open(tuning.winner, folder))
 
-    def adapt(
-        self,
-        name: str,
-        module: "torch.nn.Module",
-        probe: Probe,
-        *,
-        key: str,
-        leeway: float = 1,
-        first_alone: Probe | None = None,
-    ) -> None:
+    def expect_step(self, key: str) -> None:
+        folder = self._folder("step", key)
+        if self._entry.precision != "exact" and (folder / TUNING).exists():
+            tuning = _read(folder)
+            if not tuning.is_open and tuning.winner != EAGER:
+                open_step = STEP_ENGINES[tuning.winner].open_step
+                self._expected_steps[key] = ThreadPoolExecutor(1).submit(open_step, folder, self._threads)
+
+    def compile_step(self, name: str, step: TraceableStep, *, key: str) -> StepGraph | None:
+        import torch
+
+        torch.set_num_threads(self._threads)
+        if self._entry.precision == "exact":
+            return None
+        subject, folder = DecoderStep(step, self._threads), self._folder("step", key)
+        with self._tuned(name, subject, folder) as tuning:
+            expected = self._expected_steps.pop(key, None)
+            return expected.result() if expected else subject.open(tuning.winner, folder)
+
+    def adapt(self, name: str, module: "torch.nn.Module", workload: Workload, *, key: str) -> None:
         import torch
 
         from framequeue.backends.cpu.layers import replace_layers
 
         torch.set_num_threads(self._threads)
-        winner = EAGER
-        if self._entry.precision != "exact":
-            folder = self._folder(name, key, torch.__version__, leeway)
-            winner = self._winner(
-                name, folder, leeway, lambda _, report: tune_layers(module, probe, first_alone, report)
-            )
-        self._announce(name, winner)
-        if winner != EAGER:
-            replace_layers(module, winner)
+        if self._entry.precision == "exact":
+            self._announce(name, EAGER)
+            return
+        folder = self._folder(name, key, torch.__version__)
+        with self._tuned(name, Layers(module, workload), folder) as tuning:
+            if tuning.winner != EAGER:
+                replace_layers(module, tuning.winner)
 
     def _graph(self, module: "torch.nn.Module", samples: Array) -> str:
         import torch
@@ -91,36 +100,38 @@ class CpuBackend(Backend):
         from framequeue.backends.graph_digest import graph_digest
 
         torch.set_num_threads(self._threads)
-        return graph_digest(module, samples[[0, -1]])  # The rows that are exported.
+        return graph_digest(module, two_rows(samples))
 
     def _folder(self, *identity: object) -> Path:
         runtimes = [found.version for x in ("onnxruntime", "openvino") for found in distributions(name=x)]
         identity += (RECIPE, machine.processor(), machine.flags(), runtimes)
         return self._compiled / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
 
-    def _winner(self, name: str, folder: Path, leeway: float, tune: Tune) -> str:
+    @contextmanager
+    def _tuned(self, name: str, subject: Subject, folder: Path) -> Iterator[Tuning]:
+        """Within it, the winner's files are sure to stay."""
+
         def report(step: str) -> None:
             self.report(f"tuning the {name} for this machine, once: {step}")
 
         self._compiled.mkdir(parents=True, exist_ok=True)
-        if not (folder / TUNING).exists():
+        if is_new := not (folder / TUNING).exists():
             report("waiting for its turn")
             # One tuning at a time on a machine, or each would spoil the other's timings.
             with FileLock(self._compiled / "tuning.lock"):
                 if not (folder / TUNING).exists():
-                    self._tune_into(folder, leeway, tune, report)
-        return Tuning.model_validate_json((folder / TUNING).read_bytes()).winner
-
-    def _tune_into(self, folder: Path, leeway: float, tune: Tune, report: Report) -> None:
-        scratch = self._compiled / "unfinished"
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        tuning = Tuning(trials=tune(scratch, report), leeway=leeway)
-        for loser in scratch.iterdir():
-            if loser.name != tuning.winner:
-                shutil.rmtree(loser)
-        (scratch / TUNING).write_text(tuning.model_dump_json(indent=2))
-        publish(scratch, folder)
+                    scratch = self._compiled / "unfinished"
+                    shutil.rmtree(scratch, ignore_errors=True)
+                    scratch.mkdir()
+                    _keep(settle(qualify(subject, scratch, report), subject, scratch, self._threads, report), scratch)
+                    publish(scratch, folder)
+        with FileLock(folder / "lock") if _read(folder).is_open else nullcontext():
+            tuning = _read(folder)
+            subject.recall(tuning.notes)
+            if tuning.is_open and not is_new:
+                _keep(tuning := settle(tuning, subject, folder, self._threads, report), folder)
+            self._announce(name, tuning.winner)
+            yield tuning
 
     def _in_passes(self, forward: Forward) -> Forward:
         """Takes any number of rows in bounded memory, and shows signs of life between passes."""
@@ -135,6 +146,24 @@ class CpuBackend(Backend):
             return np.concatenate(results)
 
         return run
+
+
+def _read(folder: Path) -> Tuning:
+    return Tuning.model_validate_json((folder / TUNING).read_bytes())
+
+
+def _keep(tuning: Tuning, folder: Path) -> None:
+    """Saves it, and removes the files of the engines that can no longer win."""
+    with (draft := folder / "tuning.unfinished").open("w") as file:
+        file.write(tuning.model_dump_json(indent=2))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(folder / TUNING)
+    contenders = tuning.contenders if tuning.is_open else [tuning.winner]
+    wanted = {ENGINES[name].files for name in contenders if name in ENGINES}
+    for files in folder.iterdir():
+        if files.is_dir() and files.name not in wanted:
+            shutil.rmtree(files)
 
 
 def _plugin_source(build: Build) -> str | None:

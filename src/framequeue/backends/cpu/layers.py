@@ -1,9 +1,8 @@
-"""Faster stand-ins for the linear layers of a module that must stay in torch, such as a decoder with its cache."""
+"""Faster stand-ins for the linear layers of a module that must stay in torch, since it cannot be exported."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ class _Levels:
             rotation = _rotation(source.shape[-1])
             tokens = (source.reshape(-1, len(rotation)) @ rotation).view(source.shape)
             scale = tokens.abs().amax(-1, keepdim=True).div_(127).add_(TINY)
-            self._source, self._levels = source, (tokens.div_(scale), scale)
+            self._source, self._levels = source, (tokens.div_(scale).add_(ZERO_LEVEL + 0.5).byte(), scale)
         return self._levels
 
 
@@ -45,40 +44,21 @@ class StandIn(torch.nn.Module):
 
 
 class Int8(StandIn):
-    """The scheme of `quantize_per_token`, on torch's own int8 kernels."""
+    """The scheme of `quantize_per_token`, on the oneDNN kernel that torch has."""
 
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__(layer)
-        self._product = self.pack(*rotated_weights(layer.weight.detach(), _rotation(layer.in_features)))
-
-    def pack(self, levels: torch.Tensor, scales: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        raise NotImplementedError
+        levels, scales = rotated_weights(layer.weight.detach(), _rotation(layer.in_features))
+        zeros = torch.zeros(len(scales), dtype=torch.long)
+        self._packed = (torch.ops.onednn.qlinear_prepack(levels, None), scales, zeros)
 
     def forward(self, source: torch.Tensor) -> torch.Tensor:
         tokens, scale = _LEVELS.of(source)
-        product = self._product(tokens).mul_(scale)
-        return product if self.bias is None else product.add_(self.bias)
-
-
-class Fbgemm(Int8):
-    """Quickest for the few rows of a step, but torch means to drop it."""
-
-    def pack(self, levels: torch.Tensor, scales: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        with warnings.catch_warnings(action="ignore"):
-            zeros = torch.zeros(len(scales), dtype=torch.long)
-            packed = torch.ops.quantized.linear_prepack(
-                torch._make_per_channel_quantized_tensor(levels, scales.double(), zeros, 0), None
-            )
-        multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
-        return lambda tokens: multiply(tokens, 1.0, ZERO_LEVEL, packed)
-
-
-class OneDnn(Int8):
-    def pack(self, levels: torch.Tensor, scales: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        weights = (torch.ops.onednn.qlinear_prepack(levels, None), scales, torch.zeros(len(scales), dtype=torch.long))
         output: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
-        multiply = torch.ops.onednn.qlinear_pointwise.default
-        return lambda tokens: multiply(tokens.add(ZERO_LEVEL + 0.5).byte(), 1.0, ZERO_LEVEL, *weights, *output)
+        product: torch.Tensor = torch.ops.onednn.qlinear_pointwise.default(
+            tokens, 1.0, ZERO_LEVEL, *self._packed, *output
+        ).mul_(scale)
+        return product if self.bias is None else product.add_(self.bias)
 
 
 class Bfloat16(StandIn):
@@ -91,7 +71,7 @@ class Bfloat16(StandIn):
         return product if self.bias is None else product.add_(self.bias)
 
 
-STAND_INS: dict[str, type[StandIn]] = {"fbgemm-int8": Fbgemm, "onednn-int8": OneDnn, "torch-bf16": Bfloat16}
+STAND_INS: dict[str, type[StandIn]] = {"onednn-int8": Int8, "torch-bf16": Bfloat16}
 
 
 def worth_trying() -> list[str]:
@@ -113,12 +93,21 @@ def replace_layers(module: torch.nn.Module, stand_in: str) -> None:
         setattr(parent, name, STAND_INS[stand_in](getattr(parent, name)))
 
 
-@contextmanager
-def trying(module: torch.nn.Module, stand_in: str) -> Iterator[None]:
-    originals: list[tuple[Any, ...]] = [(parent, name, getattr(parent, name)) for parent, name in _places(module)]
-    try:
-        replace_layers(module, stand_in)
-        yield
-    finally:
-        for original in originals:
-            setattr(*original)
+def on_trial(module: torch.nn.Module, stand_in: str) -> ContextDecorator:
+    """Decorates a function, so that the module has those stand-ins only while it runs."""
+    originals = {place: getattr(*place) for place in _places(module)}
+    stand_ins = {place: STAND_INS[stand_in](layer) for place, layer in originals.items()}
+
+    def put(layers: dict[tuple[torch.nn.Module, str], Any]) -> None:
+        for (parent, name), layer in layers.items():
+            setattr(parent, name, layer)
+
+    @contextmanager
+    def swapped() -> Iterator[None]:
+        put(stand_ins)
+        try:
+            yield
+        finally:
+            put(originals)
+
+    return swapped()

@@ -81,6 +81,15 @@ def quantize_folded(model: ir.Model, group: int) -> None:
     RemoveUnusedNodesPass()(model)
 
 
+def quantize_in_groups(model: ir.Model, group: int) -> None:
+    """For OpenVINO: a scale a group for every input, which suits any graph."""
+    edit = Editor(model.graph)
+    for source, layers in edit.linear_layers().items():
+        edit.anchor = layers[0][0]
+        _in_groups(edit, source, layers, group)
+    RemoveUnusedNodesPass()(model)
+
+
 def _with_fixed_scale(edit: Editor, source: ir.Value, layers: Layers) -> None:
     step = np.float32(GAUSSIAN_CLIP / 127)
     tokens = edit("DequantizeLinear", edit("QuantizeLinear", source, step, ZERO), step, ZERO)

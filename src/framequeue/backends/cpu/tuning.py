@@ -1,93 +1,98 @@
-"""Tries each engine on a module, for its speed and its agreement with fp32."""
+"""Finds the engines that agree with fp32 on a module, and the fastest of those."""
 
+import gc
 import logging
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-import numpy as np
+from pydantic import BaseModel
 
-from framequeue.backends.agreement import Trial, compare, probed, timed
-from framequeue.backends.base import Array, Build, Forward, Probe
-from framequeue.backends.cpu.engines import ENGINES, CpuEngine, eager, export
-
-if TYPE_CHECKING:
-    import torch
+from framequeue.backends.agreement import Trial, compare, timed
+from framequeue.backends.base import Array, Workload
+from framequeue.backends.cpu import contest
+from framequeue.backends.cpu.subjects import EAGER, Subject
 
 log = logging.getLogger(__name__)
 
-EAGER = "torch-fp32"
-ROWS_A_PASS = 4
+MOST_CONTESTS = 5  # On a machine that is never quiet for long, the most promising engine then stays.
+# An engine that takes so many times as long as another, by the clock and in processor time, is not timed again.
+HOPELESS = 1.5
 
 Report = Callable[[str], None]
 
 
-def _measure(forward: Forward, samples: Array) -> tuple[Array, float]:
-    """All results, and the rate of the best pass: the others met a cold cache or a busy machine."""
-    results, rates = [], []
-    for start in range(0, len(samples), ROWS_A_PASS):
-        rows, rate = timed(partial(forward, samples[start : start + ROWS_A_PASS]))
-        results.append(rows)
-        rates.append(rate)
-    return np.concatenate(results), max(rates)
+class Tuning(BaseModel):
+    trials: list[Trial]
+    contenders: list[str]  # The faithful engines that may be the fastest, the most promising first.
+    winner: str
+    settled: bool = False  # Whether the winner was timed against the others, with a clear outcome.
+    contests: int = 0
+    notes: str = ""
+
+    @property
+    def is_open(self) -> bool:
+        return not self.settled and self.contests < MOST_CONTESTS
 
 
-def tune(
-    reference: Forward,
-    engines: Iterable[CpuEngine],
-    samples: Array,
-    exported: Path,
-    threads: int,
-    report: Report,
-) -> list[Trial]:
-    """Leaves each engine's files in a folder of its name, beside `exported`."""
+class _Run(NamedTuple):
+    results: Array
+    first_alone: Array
+    rate: float
+    processor_seconds: float  # Other programs hardly change this.
+
+    def is_hopeless_beside(self, other: "_Run") -> bool:
+        return other.rate > HOPELESS * self.rate and self.processor_seconds > HOPELESS * other.processor_seconds
+
+
+def _run(workload: Workload) -> _Run:
+    first_alone = workload.first_alone()
+    began = time.process_time()
+    results, rate = timed(workload.results)
+    return _Run(results, first_alone, rate, time.process_time() - began)
+
+
+def qualify(subject: Subject, folder: Path, report: Report) -> Tuning:
+    """Leaves the engines' files in `folder`."""
     report(f"measuring {EAGER}")
-    expected, rate = _measure(reference, samples)
-    trials = [Trial(engine=EAGER, rows_per_second=rate)]
-    for engine in engines:
-        report(f"measuring {engine.name}")
+    reference, runs = _run(subject.workload(EAGER, folder)), {}
+    report("exporting")
+    for engine in subject.prepare(folder):
+        report(f"measuring {engine}")
+        gc.collect()  # The last graph gives its memory back.
         try:
-            engine.convert(exported, exported.with_name(engine.name))
-            forward = engine.open(exported.with_name(engine.name), threads)
-            alone = forward(samples[:1])
-            results, rate = _measure(forward, samples)
+            runs[engine] = _run(subject.workload(engine, folder))
         except OSError:
             raise  # A full disk must not be remembered as "this engine does not work".
         except Exception as error:
-            log.warning("%s cannot run this module: %s", engine.name, error)
-            continue
-        trials.append(compare(engine.name, rate, results, alone, expected))
-        del forward  # Or two engines' weights would be in memory at once.
-    return trials
+            log.warning("%s cannot run this module: %s", engine, error)
+    trials = [compare(name, x.rate, x.results, x.first_alone, reference.results) for name, x in runs.items()]
+    trials.append(Trial(engine=EAGER, rows_per_second=reference.rate))
+    runs[EAGER] = reference
+    faithful = {x.engine: runs[x.engine] for x in trials if x.faithful(subject.limits)}
+    names = [name for name, run in faithful.items() if not any(map(run.is_hopeless_beside, faithful.values()))]
+    return Tuning(trials=trials, contenders=names, winner=names[0], settled=len(names) == 1, notes=subject.notes)
 
 
-def tune_engines(build: Build, samples: Array, threads: int, scratch: Path, report: Report) -> list[Trial]:
-    report("reading the weights")
-    module = build()
-    engines = [engine for engine in ENGINES.values() if engine.suits_machine()]
-    report("exporting")
-    (exported := scratch / "exported").mkdir()
-    try:
-        export(module, samples, exported)
-    except RuntimeError as error:
-        log.warning("the module stays in fp32, since it cannot be exported: %s", error.__cause__ or error)
-        engines = []
-    return tune(eager(module, threads), engines, samples, exported, threads, report)
+def settle(tuning: Tuning, subject: Subject, folder: Path, threads: int, report: Report) -> Tuning:
+    """Each engine challenges the best so far, so only two are in memory at once."""
+    quiet = partial(contest.is_quiet, threads)
+    if not (tuning.is_open and quiet()):
+        return tuning
 
+    def warmed(engine: str) -> Workload:
+        report(f"timing {engine}")
+        (workload := subject.workload(engine, folder)).first_alone()
+        return workload
 
-def tune_layers(module: "torch.nn.Module", probe: Probe, first_alone: Probe | None, report: Report) -> list[Trial]:
-    """Leaves the module as it was."""
-    from framequeue.backends.cpu.layers import trying, worth_trying
-
-    report(f"measuring {EAGER}")
-    expected, rate = timed(probe)
-    trials = [Trial(engine=EAGER, rows_per_second=rate)]
-    for name in worth_trying():
-        report(f"measuring {name}")
-        try:
-            with trying(module, name):
-                trials.append(probed(name, probe, first_alone, expected))
-        except (RuntimeError, AttributeError, TypeError) as error:
-            log.warning("%s cannot run this module: %s", name, error)
-    return trials
+    winner, settled = tuning.winner, True
+    holder = warmed(winner)
+    for engine in (engine for engine in tuning.contenders if engine != tuning.winner):
+        challenger = warmed(engine)
+        if wins := contest.outruns(challenger.mix, holder.mix, quiet):
+            winner, holder = engine, challenger
+        settled &= wins is not None
+        del challenger
+    return tuning.model_copy(update={"winner": winner, "settled": settled, "contests": tuning.contests + 1})

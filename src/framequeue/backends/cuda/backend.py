@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from framequeue.backends.agreement import Trial
-from framequeue.backends.base import Array, Backend, Build, Probe, Step
+from framequeue.backends.base import Array, Backend, Build, Step, Workload
 from framequeue.backends.cuda.engines import FP32, HALVES, CudaEngine
 from framequeue.backends.cuda.graphs import Replay
 from framequeue.backends.cuda.runner import Runner
@@ -69,22 +69,13 @@ class CudaBackend(Backend):
         self._announce(name, winner.name)
         return start(winner, buckets)
 
-    def adapt(
-        self,
-        name: str,
-        module: torch.nn.Module,
-        probe: Probe,
-        *,
-        key: str,
-        leeway: float = 1,
-        first_alone: Probe | None = None,
-    ) -> None:
+    def adapt(self, name: str, module: torch.nn.Module, workload: Workload, *, key: str) -> None:
         """Weights that were published in a half type stay in it. Others take the first half type that agrees."""
         stored = next(module.parameters()).dtype
         winner = next((engine for engine in HALVES if engine.dtype == stored), FP32)
         if winner is FP32 and self._entry.precision != "exact":
             self.report(f"tuning the {name}")
-            winner = halve_in_place(module, probe, first_alone, leeway)
+            winner = halve_in_place(module, workload)
         self._announce(name, winner.name)
 
     def replay(self, step: Step) -> Step:

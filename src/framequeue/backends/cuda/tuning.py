@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from framequeue.backends.agreement import Trial, compare, probed
-from framequeue.backends.base import Array, Probe
+from framequeue.backends.agreement import DECODER_LIMITS, Trial, compare, timed
+from framequeue.backends.base import Array, Workload
 from framequeue.backends.cuda.engines import FP32, HALVES, CudaEngine
 from framequeue.backends.cuda.runner import Runner
 
@@ -63,14 +63,17 @@ def choose(trials: dict[CudaEngine, Trial]) -> CudaEngine:
     return best
 
 
-def halve_in_place(module: torch.nn.Module, probe: Probe, first_alone: Probe | None, leeway: float) -> CudaEngine:
+def halve_in_place(module: torch.nn.Module, workload: Workload) -> CudaEngine:
     """Only the parameters change type: buffers hold such things as rotary frequencies, which need all their bits."""
-    expected = probe()
+    expected = workload.results()
     originals = {weight: weight.data for weight in module.parameters() if weight.is_floating_point()}
     for engine in (*HALVES, FP32):
         with torch.inference_mode(False):
             for weight, original in originals.items():
                 weight.data = original.to(engine.dtype)
-        if engine is not FP32 and probed(engine.name, probe, first_alone, expected).faithful(leeway):
-            return engine
+        if engine is not FP32:
+            results, rate = timed(workload.results)
+            trial = compare(engine.name, rate, results, workload.first_alone(), expected)
+            if trial.faithful(DECODER_LIMITS):
+                return engine
     return FP32

@@ -58,10 +58,15 @@ class Blip2(Captioner):
         kind = transformers.AutoModelForSeq2SeqLM if text.is_encoder_decoder else transformers.AutoModelForCausalLM
         # T5's `wo` layers meet numbers that overflow the half precision inside the 8-bit kernels.
         options = {"config": text, "key_mapping": _under("language_model"), "keep": ["wo"]}
-        model = load_decoder(kind, folder, self.entry, backend, **options)
-        model.generation_config = transformers.GenerationConfig.from_model_config(text)
+
+        def load() -> Any:
+            model = load_decoder(kind, folder, self.entry, backend, **options)
+            model.generation_config = transformers.GenerationConfig.from_model_config(text)
+            return model
+
         context = getattr(text, "max_position_embeddings", None) or getattr(text, "n_positions", None)
-        return Parts(model, PromptTokenizer(transformers.AutoTokenizer.from_pretrained(folder)), context)
+        words = PromptTokenizer(transformers.AutoTokenizer.from_pretrained(folder))
+        return Parts(load, words, context, text.is_encoder_decoder)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         """The slots are made here: without placeholders, which old checkpoints lack, transformers drops the picture."""

@@ -101,11 +101,16 @@ class QFormerVideo(Captioner):
         self._queries = _small_weights(folder, "query_tokens", "query_tokens")[0].shape[1]
 
         self.tower = self._traced_tower(folder, neuron) if neuron and traced else self._compiled_tower(folder, backend)
-        (table,) = _small_weights(folder, "embed_tokens", "weight")
-        model = self._neuron_decoder(folder, table, neuron) if neuron else self._decoder(folder, table, backend)
-        return Parts(
-            model, PromptTokenizer(tokenizer, options.video_start + options.video_end + options.template), CONTEXT
-        )
+
+        def load() -> Any:
+            (table,) = _small_weights(folder, "embed_tokens", "weight")
+            return self._neuron_decoder(folder, table, neuron) if neuron else self._decoder(folder, table, backend)
+
+        words = PromptTokenizer(tokenizer, options.video_start + options.video_end + options.template)
+        return Parts(load, words, CONTEXT, has_encoder=False)
+
+    def decoder_folders(self, folder: Path) -> list[Path]:
+        return [folder, folder / SMALL_WEIGHTS]
 
     def _compiled_tower(self, folder: Path, backend: Backend) -> Forward:
         options = self.options
@@ -148,7 +153,7 @@ class QFormerVideo(Captioner):
         defaults = GenerationConfig.from_model_config(checkpoint.config)
         if (folder / "generation_config.json").is_file():
             defaults = GenerationConfig.from_pretrained(folder)
-        return Compiled(backend.mistral(checkpoint, lengths), checkpoint.config, defaults)
+        return Compiled(backend.mistral(checkpoint, lengths), defaults)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         from framequeue.models.generation.prompt import Prompt

@@ -58,7 +58,7 @@ class Rules:
         grammar: Grammar | None,
         history: list[int],
         prompt_tokenizer: PromptTokenizer,
-        model: Any,
+        defaults: Any,
         device: str,
     ) -> None:
         self._stop = params.stop
@@ -66,9 +66,9 @@ class Rules:
         self._grammar = grammar
         self._history = history
         self._prompt_tokenizer = prompt_tokenizer
-        ends = model.generation_config.eos_token_id
+        ends = defaults.eos_token_id
         self.ends = set(ends if isinstance(ends, list) else [ends])
-        self._for_text = _text_rules(params, model.generation_config, device)
+        self._for_text = _text_rules(params, defaults, device)
         # Its own generator, so that a seed gives the same text whatever else is running.
         self._random = torch.Generator(device).manual_seed(seed) if params.temperature >= COLDEST else None
         # A beam must be left a way to go on, beside those to end.

@@ -10,14 +10,14 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 COLUMNS_STEP = 256
-SPARE_COLUMNS = 64
+TIGHT_COLUMNS_STEP = 64  # For a step that is not replayed, and pays for each column that is not in use.
 
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-class _Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
+class StepLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """One layer's view of the rows, for one step."""
 
     is_sliding = False
@@ -52,9 +52,10 @@ def tensors_of(cache: Any) -> list[torch.Tensor]:
 
 
 class Rows:
-    def __init__(self, fixed_shapes: bool) -> None:
-        """With `fixed_shapes`, steps see all the columns and a few sizes of batch, so that they can be replayed."""
-        self._fixed_shapes = fixed_shapes
+    def __init__(self, *, fixed_shapes: bool, whole: bool) -> None:
+        """With `whole`, steps see all the columns. With `fixed_shapes`, also few sizes of batch, to be replayed."""
+        self._fixed_shapes, self._whole = fixed_shapes, whole or fixed_shapes
+        self._columns_step = TIGHT_COLUMNS_STEP if whole else COLUMNS_STEP
         self.tensors: list[torch.Tensor] = []  # [rows, heads, columns, width]; a new list whenever memory moves.
         self._lengths: list[int] = []
         self._end = 0
@@ -94,7 +95,8 @@ class Rows:
     def _arrange(self, like: list[torch.Tensor], rows: int, end: int) -> None:
         """Makes room for so many rows, and lets them all end at the column `end`."""
         old, used, longest = self.tensors, len(self._lengths), max(self._lengths, default=0)
-        rows, columns = _power_of_two(rows), -(-(end + SPARE_COLUMNS) // COLUMNS_STEP) * COLUMNS_STEP
+        step = self._columns_step
+        rows, columns = _power_of_two(rows), -(-(end + step // 4) // step) * step
         if not (old and rows <= len(old[0]) and columns <= old[0].shape[2] <= 2 * columns):
             self.tensors = [x.new_zeros(rows, x.shape[1], columns, x.shape[3]) for x in like]
         for new, before in zip(self.tensors, old if used else [], strict=False):
@@ -102,7 +104,7 @@ class Rows:
         self._end = end
 
     def _window(self) -> slice:
-        if self._fixed_shapes:
+        if self._whole:
             return slice(0, self.tensors[0].shape[2])
         return slice(self._end - max(self._lengths), self._end)
 
@@ -118,4 +120,4 @@ class Rows:
         window = self._window()
         views = [tensor[:rows, :, window] for tensor in self.tensors]
         pairs = zip(views[::2], views[1::2], strict=True)
-        return Cache(layers=[_Layer(keys, values, column, self._fixed_shapes) for keys, values in pairs])
+        return Cache(layers=[StepLayer(keys, values, column, self._fixed_shapes) for keys, values in pairs])

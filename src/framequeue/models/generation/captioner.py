@@ -1,7 +1,8 @@
 """What the captioning families share. Each supplies its weights, its prompts and its way of seeing."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ from framequeue.backends.fixed_sizes import forward_parts
 from framequeue.models.generation.chat import Message
 from framequeue.models.generation.params import CaptionParams, PromptParams, ScoreParams
 from framequeue.models.interface import Frames, Model, Params, Request
-from framequeue.models.weights import checkpoint_folder
+from framequeue.models.weights import checkpoint_folder, checkpoint_key
 from framequeue.schema.errors import JobError, SetupError, explain
 
 if TYPE_CHECKING:
@@ -32,9 +33,10 @@ class Options(BaseModel):
 
 
 class Parts(NamedTuple):
-    model: Any  # A transformers model that generates.
+    load: Callable[[], Any]  # Gives a transformers model that generates. A start from a compiled graph may not need it.
     prompt_tokenizer: "PromptTokenizer"
     context: int | None
+    has_encoder: bool
 
 
 class Captioner(Model):
@@ -46,7 +48,7 @@ class Captioner(Model):
 
     @abstractmethod
     def open(self, folder: Path, backend: Backend) -> Parts:
-        """Loads the weights, and sets `size` and `tower`."""
+        """Sets `size` and `tower`, and says how to load the rest."""
 
     @abstractmethod
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
@@ -60,9 +62,17 @@ class Captioner(Model):
         """From the tower's output for one prompt, in the order of its `layout`, to the embeddings of its slots."""
         return features
 
+    def decoder_folders(self, folder: Path) -> list[Path]:
+        """All that its decoder is loaded from."""
+        return [folder]
+
+    def _decoder_key(self, folder: Path, backend: Backend) -> str:
+        weights = [checkpoint_key(x, backend.cache) for x in self.decoder_folders(folder)]
+        return repr([type(self).__name__, version("transformers"), *weights])
+
     def load(self, backend: Backend) -> None:
         from framequeue.models.generation.startup import start_scheduler
-        from framequeue.models.loading import check_extras
+        from framequeue.models.loading import check_extras, is_plain
 
         try:
             self.options: Any = self.options_class.model_validate(self.entry.options)
@@ -70,13 +80,18 @@ class Captioner(Model):
             raise SetupError(f"model {self.entry.name}: {explain(error, 'options')}") from error
         check_extras(self.entry)  # Before a download that may take an hour.
         folder = checkpoint_folder(self.entry, backend.report)
-        model, self.prompt_tokenizer, context = self.open(folder, backend)
-        if not (context := self.options.context or context):
+        if is_plain(self.entry):
+            backend.expect_step(self._decoder_key(folder, backend))
+        parts = self.open(folder, backend)
+        self.prompt_tokenizer = parts.prompt_tokenizer
+        if not (context := self.options.context or parts.context):
             raise SetupError(f"model {self.entry.name}: set the length of its context, as `options.context`")
         self.facts["context"] = self._context = context
         # Whether an answer goes on from the prompt's own tokens, and so shares the context with them.
-        self._sees_prompt = not model.config.is_encoder_decoder
-        self._scheduler = start_scheduler(self, model, folder, backend)
+        self._sees_prompt = not parts.has_encoder
+        # `open` may have downloaded more of the weights.
+        key = self._decoder_key(folder, backend) if is_plain(self.entry) else ""
+        self._scheduler = start_scheduler(self, parts, context, key, backend)
 
     def see(self, prompts: list["Prompt"]) -> None:
         """Encodes the pictures of all the prompts in one pass, and lets go of their pixels."""

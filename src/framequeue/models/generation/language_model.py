@@ -32,18 +32,12 @@ class LanguageModel(ABC):
     shares_steps = True
     """Whether its cache is plain keys and values, which sequences of any lengths can share."""
     most_rows = math.inf
+    reads_whole_cache = False
+    """Whether a step wants its keys and values as whole tensors, not as views of the columns in use."""
 
-    def __init__(self, model: Any, device: str) -> None:
-        self.model = model
+    def __init__(self, generation_config: Any, device: str) -> None:
+        self.generation_config = generation_config
         self.device = device
-
-    def _embed(self, prompts: list[Prompt], length: int) -> torch.Tensor:
-        ids = torch.tensor([prompt.ids[:length] for prompt in prompts], device=self.device)
-        embeddings: torch.Tensor = self.model.get_input_embeddings()(ids)
-        for row, prompt in zip(embeddings, prompts, strict=True):
-            if prompt.visual is not None:
-                row[prompt.slots] = prompt.visual.to(row)
-        return embeddings
 
     @abstractmethod
     def history(self, prompt: Prompt) -> list[int]:
@@ -77,7 +71,21 @@ class LanguageModel(ABC):
         return self.forward(ids.to(self.device), positions.to(self.device), cache)
 
 
-class Causal(LanguageModel):
+class TorchModel(LanguageModel):
+    def __init__(self, model: Any, device: str) -> None:
+        super().__init__(model.generation_config, device)
+        self.model = model
+
+    def _embed(self, prompts: list[Prompt], length: int) -> torch.Tensor:
+        ids = torch.tensor([prompt.ids[:length] for prompt in prompts], device=self.device)
+        embeddings: torch.Tensor = self.model.get_input_embeddings()(ids)
+        for row, prompt in zip(embeddings, prompts, strict=True):
+            if prompt.visual is not None:
+                row[prompt.slots] = prompt.visual.to(row)
+        return embeddings
+
+
+class Causal(TorchModel):
     def __init__(self, model: Any, device: str) -> None:
         super().__init__(model, device)
         kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
@@ -110,9 +118,9 @@ class Causal(LanguageModel):
         return logits
 
 
-class EncoderDecoder(LanguageModel):
+class EncoderDecoder(TorchModel):
     def history(self, prompt: Prompt) -> list[int]:
-        return [self.model.generation_config.decoder_start_token_id]
+        return [self.generation_config.decoder_start_token_id]
 
     def read(self, prompts: list[Prompt], length: int) -> Prefill:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
@@ -126,7 +134,7 @@ class EncoderDecoder(LanguageModel):
         # The cache has all that the decoder takes from the encoder's output, of which only the shape is read.
         keys = cache.cross_attention_cache.layers[0].keys
         output = self.model(
-            encoder_outputs=(keys.new_empty(len(ids), keys.shape[2], 0),),
+            encoder_outputs=(keys.new_empty(ids.shape[0], keys.shape[2], 0),),
             attention_mask=encoded,
             decoder_input_ids=ids,
             decoder_attention_mask=own,
@@ -146,5 +154,5 @@ class EncoderDecoder(LanguageModel):
         return cache
 
 
-def language_model_for(model: Any, device: str) -> LanguageModel:
+def language_model_for(model: Any, device: str) -> TorchModel:
     return (EncoderDecoder if model.config.is_encoder_decoder else Causal)(model, device)

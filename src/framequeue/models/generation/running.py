@@ -36,7 +36,8 @@ class SharedCacheRows:
 
     def add(self, read: Prefill) -> None:
         parts = self._decoder.parts(read.cache)
-        self._parts = self._parts or [Rows(fixed_shapes=bool(self._replay)) for _ in parts]
+        whole = self._decoder.reads_whole_cache
+        self._parts = self._parts or [Rows(fixed_shapes=bool(self._replay), whole=whole) for _ in parts]
         for rows, part in zip(self._parts, parts, strict=True):
             rows.add(tensors_of(part))
         self._positions += read.positions.unbind(-2)

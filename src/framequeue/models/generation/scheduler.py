@@ -144,8 +144,9 @@ class Scheduler:
             if isinstance(job.params, ScoreParams):
                 replies[job] = self._score(job, job.params)
                 continue
-            history, model, device = self._decoder.history(job.prompt), self._decoder.model, self._decoder.device
-            rules = Rules(job.params, job.seed, job.room, job.grammar, history, self._prompt_tokenizer, model, device)
+            decoder = self._decoder
+            setting = (decoder.history(job.prompt), self._prompt_tokenizer, decoder.generation_config, decoder.device)
+            rules = Rules(job.params, job.seed, job.room, job.grammar, *setting)
             self._answers[job] = Answer(rules) if job.rows == 1 else Beams(rules, job.rows)
             # Prompts of one length are read together, with no padding.
             alike[len(job.prompt.ids) if self._decoder.shares_steps and not job.prompt.extras else job].append(job)

@@ -18,7 +18,6 @@ class Compiled:
     """Stands where a transformers model would."""
 
     graphs: "Mistral"
-    config: Any
     generation_config: Any
 
 
@@ -28,7 +27,7 @@ class SlotModel(LanguageModel):
     shares_steps = False
 
     def __init__(self, model: Compiled) -> None:
-        super().__init__(model, "cpu")
+        super().__init__(model.generation_config, "cpu")
         self._graphs = model.graphs
         self.most_rows = model.graphs.slots
         self._rows: list[int] = []

@@ -1,7 +1,7 @@
 """Loads the checkpoint, and takes its tower out for the backend where that tower sees whole square tiles."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from framequeue.backends.base import Backend
 from framequeue.models.generation.captioner import Captioner, Parts
@@ -31,21 +31,28 @@ class ImageText(Captioner):
         from framequeue.models.loading import load_decoder
 
         processor = transformers.AutoProcessor.from_pretrained(folder)  # type: ignore[no-untyped-call]
-        model = load_decoder(transformers.AutoModelForImageTextToText, folder, self.entry, backend, keep=[])
-        tiled = model.config.model_type in TILED
-        self._processing = Processing(processor, model.config, tiled=tiled, exact=self.entry.precision == "exact")
+        config = transformers.AutoConfig.from_pretrained(folder)
+        tiled = config.model_type in TILED
+        self._processing = Processing(processor, config, tiled=tiled, exact=self.entry.precision == "exact")
         self.size = (self._processing.side,) * 2
         if tiled:
             self.resample = "lanczos"
-            model.model.vision_model = model.model.connector = torch.nn.Identity()
             self.tower = backend.compile(
                 "picture tower",
                 lambda: TileTower(folder, processor.image_processor),
                 sample_pictures(self.size, 8),
                 key=checkpoint_key(folder, backend.cache),
             )
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        return Parts(model, PromptTokenizer(processor.tokenizer, str(processor.chat_template or "")), context)
+
+        def load() -> Any:
+            model = load_decoder(transformers.AutoModelForImageTextToText, folder, self.entry, backend, keep=[])
+            if tiled:
+                model.model.vision_model = model.model.connector = torch.nn.Identity()
+            return model
+
+        context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        words = PromptTokenizer(processor.tokenizer, str(processor.chat_template or ""))
+        return Parts(load, words, context, config.is_encoder_decoder)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
         question = DESCRIBE[media[0].kind] if text is None else text

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -61,11 +62,11 @@ class SeedLlama(Captioner):
         self._open_pictures(tokenizer_folder, backend)
         if not (safe := any(folder.glob("*.safetensors"))):  # transformers reads these with `weights_only`.
             checkpoint_folder(self.entry, backend.report, ["pytorch_model*.bin"])
-        model = load_decoder(transformers.LlamaForCausalLM, folder, self.entry, backend, keep=[], use_safetensors=safe)
+        kind, config = transformers.LlamaForCausalLM, transformers.LlamaConfig.from_pretrained(folder)
+        load = partial(load_decoder, kind, folder, self.entry, backend, keep=[], use_safetensors=safe)
         tokenizer = transformers.LlamaTokenizer.from_pretrained(tokenizer_folder)
-        codes = self.options.sizes.codebook_size
-        self._vocabulary = Vocabulary(tokenizer, codes, model.config.vocab_size, backend.device)
-        return Parts(model, self._vocabulary, model.config.max_position_embeddings)
+        self._vocabulary = Vocabulary(tokenizer, self.options.sizes.codebook_size, config.vocab_size, backend.device)
+        return Parts(load, self._vocabulary, config.max_position_embeddings, has_encoder=False)
 
     def _open_pictures(self, folder: Path, backend: Backend) -> None:
         import torch
