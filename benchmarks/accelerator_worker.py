@@ -36,7 +36,7 @@ class QueuelessWorker:
             frames=1,
             start=0,
             end=None,
-            keyframes=False,
+            sampling="auto",
             segment_seconds=None,
             done=frozenset(),
         )

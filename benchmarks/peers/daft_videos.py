@@ -1,6 +1,6 @@
 """Video embeddings in Daft. It runs in the peers' environment.
 
-Frames come from Daft's `video_frames`, and go through a class UDF with transformers in fp32.
+The frames that framequeue took come from Daft's `video_frames`, and go through a class UDF with transformers in fp32.
 The model is loaded before the clock starts.
 """
 
@@ -8,6 +8,7 @@ import json
 import sys
 import time
 
+import av
 import daft
 import numpy as np
 import torch
@@ -35,13 +36,20 @@ class Embedder:
             return list(loaded.model(**pixels).pooler_output.numpy())
 
 
+def on_its_own_clock(path, times):
+    """To the tick, so that a seek lands on a keyframe and not in the group before it."""
+    with av.open(path) as container:
+        stream = container.streams.video[0]
+        clock, first = stream.time_base, stream.start_time or 0
+    return [float((first + round(time / clock)) * clock) for time in times]
+
+
 def run(videos):
-    table = daft.from_pydict({"path": list(videos), "step": [length / order["frames"] for length in videos.values()]})
-    step, file = daft.col("step"), daft.functions.video_file(daft.col("path"))
-    sampled = daft.functions.video_frames(
-        file, start_time=step / 2, sample_interval_seconds=step, width=size, height=size
-    )
-    # A video to a batch, so that they are decoded side by side and while the model runs.
+    paths, times = zip(*((path, time) for path, times in videos.items() for time in times), strict=True)
+    table = daft.from_pydict({"path": list(paths), "time": list(times)})
+    at, file = daft.col("time"), daft.functions.video_file(daft.col("path"))
+    sampled = daft.functions.video_frames(file, start_time=at, end_time=at + 0.001, width=size, height=size)
+    # A frame to a batch, so that they are decoded side by side and while the model runs.
     frames = table.into_batches(1).with_column("frame", sampled).explode("frame")
     rows = frames.select("path", Embedder().embed(daft.col("frame")["data"]).alias("embedding")).to_pylist()
     vectors = {path: [] for path in videos}
@@ -52,6 +60,8 @@ def run(videos):
 
 with torch.inference_mode():
     model(torch.zeros(4, 3, size, size))
+wanted = {path: on_its_own_clock(path, times) for path, times in order["videos"].items()}
 began = time.perf_counter()
-count, embeddings = run(order["videos"])
+count, embeddings = run(wanted)
+assert count == sum(map(len, wanted.values())), f"Daft took {count} frames"
 print(json.dumps({"seconds": time.perf_counter() - began, "frames": count, "embeddings": embeddings}))

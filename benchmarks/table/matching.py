@@ -46,8 +46,8 @@ def _label(name: str, ours: dict | None, theirs: list) -> str:
 
 
 def _daft(work: Work, ours: dict) -> dict[str, float]:
-    videos = {str(path): media["duration"] for path, media in zip(work.inputs, ours["media"], strict=False)}
-    order = {"source": ENTRY.source, "revision": ENTRY.revision, "frames": FRAMES, "videos": videos}
+    videos = {str(path): media["frame_times"] for path, media in zip(work.inputs, ours["media"], strict=False)}
+    order = {"source": ENTRY.source, "revision": ENTRY.revision, "videos": videos}
     found = peers.ask("daft_videos.py", order)
     return {_label("Daft", ours, list(found["embeddings"].values())): len(videos) / found["seconds"]}
 

@@ -1,4 +1,4 @@
-"""Ten exact frames at full size, from the closed file to RGB, beside torchcodec and decord."""
+"""The ten frames that a job takes, at full size, from the closed file to RGB, beside torchcodec and decord."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,6 +11,7 @@ from benchmarks.ceilings import fastest
 from benchmarks.table.inputs import Inputs
 from benchmarks.table.rows import Row
 from framequeue.media import open_media
+from framequeue.models import Params
 
 FRAMES = 10
 SKETCH_STEP, SAME_FRAME = 37, 2  # Readers round colours differently, by up to so many levels on average.
@@ -19,7 +20,7 @@ INSIDE_A_FRAME = 0.001
 
 def sample(path: Path) -> tuple[list[float], list]:
     with path.open("rb") as file, open_media(file) as video:
-        return (times := video.pick(FRAMES)), list(video.read(times))
+        return (times := video.pick(FRAMES, sampling=Params().sampling)), list(video.read(times))
 
 
 def compare(work: str, videos: list[Path], tries: int) -> Row:

@@ -50,7 +50,7 @@ def test_video(path, answer):
             times = video.pick(count)
             assert times == pytest.approx([appears[number] for number in numbers])
             assert [code_of(frame) for frame in video.read(times)] == [codes[number] for number in numbers]
-        times = video.pick(5, keyframes=True)
+        times = video.pick(5, sampling="keyframes")
         for time, frame in zip(times, video.read(times), strict=True):
             assert code_of(frame) == codes[0] + round(time * answer["rate"])
             assert frame.size == (video.info.width, video.info.height) == (answer["width"], answer["height"])

@@ -5,6 +5,7 @@ from fractions import Fraction
 from functools import cache
 from io import BytesIO
 from itertools import accumulate
+from typing import get_args
 
 import av
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image
 
 from framequeue.media import Picture, open_media
 from framequeue.schema.errors import JobError
+from framequeue.schema.media import Sampling
 from tests.media.making import card, code_of, encoded, saved
 from tests.media.test_refusals import PICTURES, VIDEOS, sample
 from tests.support.effort import examples
@@ -102,8 +104,8 @@ edits = st.lists(st.tuples(places, st.sampled_from([None, None, 0, 50]), st.bina
 
 @pytest.mark.filterwarnings("ignore")
 @examples(250)
-@given(kind=st.sampled_from([*PICTURES, *VIDEOS]), edits=edits, keyframes=st.booleans())
-def test_a_damaged_file_gives_whole_pictures_or_a_refusal(kind, edits, keyframes):
+@given(kind=st.sampled_from([*PICTURES, *VIDEOS]), edits=edits, sampling=st.sampled_from(get_args(Sampling)))
+def test_a_damaged_file_gives_whole_pictures_or_a_refusal(kind, edits, sampling):
     data = bytearray(whole(kind))
     for place, removed, added in edits:
         place %= len(data)
@@ -113,7 +115,7 @@ def test_a_damaged_file_gives_whole_pictures_or_a_refusal(kind, edits, keyframes
             if isinstance(media, Picture):
                 images = [media.read((32, 32))]
             else:
-                images = list(media.read(times := media.pick(3, keyframes=keyframes), (32, 32)))
+                images = list(media.read(times := media.pick(3, sampling=sampling), (32, 32)))
                 assert len(images) == 3 and 0 <= times[0] <= times[1] <= times[2] <= media.info.duration
         assert all(image.mode == "RGB" and min(image.size) for image in images)
     except JobError as refusal:

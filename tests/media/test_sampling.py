@@ -124,7 +124,41 @@ def test_a_window_is_clipped_and_repeats_frames(clip):
 )
 def test_keyframes_stay_inside_the_window(clip, window, expected):
     with open_media(BytesIO(clip)) as video:
-        assert video.pick(2, *window, keyframes=True) == pytest.approx(expected)
+        assert video.pick(2, *window, sampling="keyframes") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "window", "expected"),
+    [
+        (1, (0, None), [2.4]),
+        (2, (0, None), [1.2, 4.8]),
+        (6, (0, None), [0.5, 1.5, 2.4, 3.6, 4.5, 5.5]),  # 1.2 and 4.8 lie in the outer quarters of their parts.
+        (1, (1.3, 2.3), [1.8]),
+    ],
+)
+def test_auto_takes_a_keyframe_from_the_middle_half_of_a_part(clip, count, window, expected):
+    with open_media(BytesIO(clip)) as video:
+        times = video.pick(count, *window, sampling="auto")
+        assert times == pytest.approx(expected)
+        assert codes_at(video, times) == [round(time * RATE) for time in expected]
+
+
+@pytest.mark.parametrize("kind", ["mp4 open groups", "mpegts hevc", "mov prores"])
+def test_auto_repeats_no_frame_while_there_are_enough(kind):
+    with open_media(BytesIO(encoded(kind.split()[0], **KINDS[kind]))) as video:
+        for count in range(1, 61):
+            times = video.pick(count, sampling="auto")
+            assert times == sorted(set(times))
+
+
+def test_auto_leaves_a_lasting_keyframe_to_the_part_that_shows_nothing_else():
+    codes = [*range(13), 40]  # The keyframe, 12, stays on screen from 1.2 s to 4 s.
+    frames = [av.VideoFrame.from_ndarray(np.asarray(card(code))) for code in codes]
+    for frame, code in zip(frames, codes, strict=True):
+        frame.pts = code
+    with open_media(BytesIO(encoded(frames=frames, **H264))) as video:
+        assert video.pick(1, 0, 2, sampling="auto") == pytest.approx([1.2])
+        assert video.pick(2, 0, 4, sampling="auto") == pytest.approx([1.0, 1.2])
 
 
 @pytest.mark.parametrize("window", [(6, None), (7.5, 9), (3, 3), (-1, 2)])

@@ -9,15 +9,18 @@ import json
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from standardwebhooks import Webhook
 
-from tests.support.batches import Batches, counts
+from tests.media.making import B_FRAMES, encoded
+from tests.support.batches import Batches, counts, json_lines, manifest
 from tests.support.inputs import RED
 from tests.support.receivers import Receiver
 from tests.support.servers import eventually
 
 OPERATORS = {"Authorization": "Bearer the-operators-key"}
 CENTURY = 100 * 365 * 86_400
+EXACT, AUTO = tuple(range(3, 60, 6)), tuple(range(2, 60, 6))  # The frames taken from `greys`.
 
 
 @pytest.fixture
@@ -88,3 +91,49 @@ def test_jobs_batches_and_webhooks_go_on(old, api, site, receiver):
     for id in old["listed"]:
         assert api.delete(f"/v1/jobs/{id}").status_code == 204
     assert {file.parent.name for file in (site.settings.data / "blobs").glob("*/*")} == {"uploads"}
+
+
+def greys():
+    """A frame's grey is four times its number. Every second one is a keyframe."""
+    frames = [Image.new("RGB", (32, 32), (4 * number,) * 3) for number in range(60)]
+    return encoded(frames=frames, options={"qp": "1", "x264-params": B_FRAMES}, gop_size=2)
+
+
+def numbers(result):
+    return tuple(round((grey + 0.5) / 4) for _, grey, _ in result["seen"][0])
+
+
+def frames_seen(out):
+    rows = [row for part in (out / "results").iterdir() for row in json_lines(part) if row["uri"].endswith(".mp4")]
+    return {numbers(row) for row in rows}
+
+
+def test_batches_go_on_with_the_defaults_that_they_began_with(old, api, site):
+    source, done, batches = site.folder / "in", site.folder / "done", Batches(api)
+    (source / "a.mp4").write_bytes(greys())
+    site.start("dispatcher")
+    site.worker(api, "unstaffed")
+    site.worker(api, "echo")
+
+    batches.finished(batches.steer({"id": old["paused"]}, "resume"))
+    batches.finished(batches.steer({"id": manifest(done)["batch"]}, "retry"))
+    assert frames_seen(site.folder / "paused") == frames_seen(done) == {EXACT}
+
+    (source / "b.mp4").write_bytes(greys() + b"\0")
+    request = {"task": "echo", "model": "echo", "format": "jsonl"}
+    assert (batches.run(source, done, **request)["counts"], frames_seen(done)) == (counts(1, 0, 4), {EXACT})
+    refusal = batches.post(source, done, **request, params={"sampling": "auto"}).json()
+    assert "params.sampling 'exact', not 'auto'" in refusal["detail"]
+
+    batches.run(source, done, **request, overwrite=True)
+    assert frames_seen(done) == {AUTO}
+
+
+def test_a_job_that_a_batch_had_queued_keeps_its_defaults(old, api, site):
+    """With no dispatcher, which could queue it anew."""
+    item = next(key for key, stored in old["redis"].items() if "0000.png" in stored.get("hash", {}).get("spec", ""))
+    (site.folder / "in" / "0000.png").write_bytes(greys())
+    site.worker(api, "unstaffed")
+    Batches(api).steer({"id": old["paused"]}, "resume")
+    outcome = eventually(lambda: site.redis().hget(item, "outcome"))
+    assert numbers(json.loads(outcome)["result"]) == EXACT

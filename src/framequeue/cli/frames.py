@@ -8,15 +8,16 @@ from typing import Any
 from framequeue.cli.render.terminal import printable
 from framequeue.media import Video, open_media
 from framequeue.schema.errors import JobError, SetupError
+from framequeue.schema.media import Sampling
 
 
-def _save(path: Path, folder: Path, count: int, start: float, end: float | None, keyframes: bool) -> dict[str, Any]:
+def _save(path: Path, folder: Path, count: int, start: float, end: float | None, sampling: Sampling) -> dict[str, Any]:
     try:
         file = path.open("rb")
     except OSError as error:
         raise JobError("input_not_found", f"cannot read the file: {error.strerror}") from error
     with file, open_media(file) as media:
-        times = media.pick(count, start, end, keyframes=keyframes) if isinstance(media, Video) else None
+        times = media.pick(count, start, end, sampling=sampling) if isinstance(media, Video) else None
         pictures = media.read(times or []) if isinstance(media, Video) else [media.read()]
         for index, picture in enumerate(pictures):
             picture.save(folder / f"{index:03}.png", compress_level=1)
@@ -30,7 +31,7 @@ def _clear_frames(folder: Path) -> None:
 
 
 def save_all(
-    files: list[Path], out: Path, count: int, start: float, end: float | None, *, keyframes: bool, as_json: bool
+    files: list[Path], out: Path, count: int, start: float, end: float | None, *, sampling: Sampling, as_json: bool
 ) -> bool:
     """Whether every file could be read. A bad one does not stop the rest."""
     files = list(dict.fromkeys(files))
@@ -48,7 +49,7 @@ def save_all(
         if (folder / "media.json").exists():
             _clear_frames(folder)  # An earlier run may have saved more.
         try:
-            entry = _save(path, folder, count, start, end, keyframes)
+            entry = _save(path, folder, count, start, end, sampling)
             line = f"{entry['kind']}, {entry['width']}x{entry['height']}, saved in {folder}"
         except Exception as error:
             fault = error if isinstance(error, JobError) else JobError("decode_failed", f"it failed with {error!r}")

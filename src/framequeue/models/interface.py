@@ -1,5 +1,6 @@
 """What a model is to the worker."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from framequeue.backends.base import Array, Backend
 from framequeue.catalog import Entry
 from framequeue.schema.errors import JobError
-from framequeue.schema.media import Kind
+from framequeue.schema.media import Kind, Sampling
 from framequeue.schema.request import MAX_FRAMES, Input
 
 Resample = Literal["bicubic", "bilinear", "lanczos"]
@@ -32,13 +33,24 @@ class Params(BaseModel):
     accepts: ClassVar[tuple[InputKind, ...]] = ("image", "video")
     takes_videos_singly: ClassVar[bool] = False  # Among several inputs, an animation is then its first frame.
     gives_pictures: ClassVar[bool] = False  # A batch refuses such a task, since its output has no place for them.
+    # For each parameter whose default has changed, or that is new and changes results: how the task behaved before.
+    # A batch's output from that time goes on with these.
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"sampling": "exact"}
 
     frames: int = Field(10, ge=1, le=MAX_FRAMES)
     start: float = Field(0, ge=0)
     end: float | None = None
-    sampling: Literal["exact", "keyframes"] = "exact"
+    sampling: Sampling = "auto"
     segment_seconds: float | None = Field(None, ge=0.01)
     resample: Resample | None = None
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """A class that declares such a parameter again has a default of its own, which has not changed."""
+        super().__pydantic_init_subclass__(**options)
+        own = cls.earlier_defaults.keys() & inspect.get_annotations(cls)
+        if own and "earlier_defaults" not in vars(cls):
+            cls.earlier_defaults = {name: value for name, value in cls.earlier_defaults.items() if name not in own}
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

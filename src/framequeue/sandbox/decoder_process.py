@@ -18,7 +18,7 @@ from framequeue.sandbox.child import Report, answer_calls
 from framequeue.sandbox.messages import Decoded, DecodeOptions, FrameBlock, Segment, check_pixels_shown
 from framequeue.sandbox.remote_file import readable
 from framequeue.schema.errors import JobError, TransientError
-from framequeue.schema.media import MediaInfo
+from framequeue.schema.media import MediaInfo, Sampling
 
 MAX_MEMORY_BYTES = 8 * 2**30  # For the bombs that no header gives away.
 THUMBNAIL_NICENESS = 10  # Jobs come first.
@@ -65,7 +65,7 @@ def _segments(video: Video, options: DecodeOptions, report: Report) -> Iterator[
         raise JobError("too_large", message)
     starts = [round(options.start + index * length, 6) for index in range(count)]
     for a, b in zip(starts, [*starts[1:], end], strict=True):
-        yield Segment(a, b, video.pick(options.frames, a, b, keyframes=options.keyframes))
+        yield Segment(a, b, video.pick(options.frames, a, b, sampling=options.sampling))
         report("choosing frames")  # For a long video this reads the whole file, which is not a hang.
 
 
@@ -92,7 +92,7 @@ class FileDecoder:
             if not isinstance(media, Video):
                 self._append(memory, iter([media.read(shown_at)]))
                 return Decoded(media.info, FrameBlock("image", 1, size), [])
-            times = media.pick(options.frames, options.start, options.end, keyframes=options.keyframes)
+            times = media.pick(options.frames, options.start, options.end, sampling=options.sampling)
             segments = list(_segments(media, options, self._report))
             self._append(memory, media.read([] if 0 in options.done else times, shown_at))
             if segments:
@@ -120,7 +120,8 @@ class FileDecoder:
             media = opened.enter_context(open_media(readable(opened.enter_context(files[0]), lambda: None)))
             if isinstance(media, Video):
                 # A search must show the frame that matched; any frame will do for a whole video.
-                (picture,) = media.read(media.pick(1, start, end, keyframes=end is None), size)
+                sampling: Sampling = "keyframes" if end is None else "auto"
+                (picture,) = media.read(media.pick(1, start, end, sampling=sampling), size)
             else:
                 picture = media.read(size)
             picture.thumbnail(size)

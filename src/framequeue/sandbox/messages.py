@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from framequeue.models.interface import InputKind, Resample
 from framequeue.schema.errors import JobError
-from framequeue.schema.media import Kind, MediaInfo
+from framequeue.schema.media import Kind, MediaInfo, Sampling
 
 MAX_PIXELS_SHOWN = 2**30
 
@@ -29,7 +29,7 @@ class DecodeOptions:
     frames: int
     start: float
     end: float | None
-    keyframes: bool
+    sampling: Sampling
     segment_seconds: float | None
     done: frozenset[int]  # The parts that an earlier attempt has finished.
 

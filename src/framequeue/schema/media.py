@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 Kind = Literal["image", "video", "text"]
+Sampling = Literal["auto", "exact", "keyframes"]
 
 
 class MediaInfo(BaseModel):

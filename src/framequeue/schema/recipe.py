@@ -18,6 +18,8 @@ class Recipe(BaseModel):
     precision: str
     options: str | None  # A digest of the catalog's, which may hold a plug-in's secrets.
     params: dict[str, JsonValue]  # With the defaults filled in.
+    # Those of `Params.earlier_defaults`, as they were when the output was begun. One that is absent was the earlier.
+    defaults: dict[str, JsonValue] = {}
     format: Format
     # The model's `class`, and digests of its `code` and `weight files`, unless its revision vouches for them.
     # 0.4.0 noted none. None is what only the workers can see, until one has shown it.
@@ -30,14 +32,15 @@ class Recipe(BaseModel):
 
     def differences(self, wanted: "Recipe", given_params: dict[str, JsonValue]) -> list[str]:
         """A parameter that this recipe is too old to know counts only if the user has set it."""
-        old, new = (x.model_dump(mode="json", exclude={"params", "fingerprint"}) for x in (self, wanted))
+        old, new = (x.model_dump(mode="json", exclude={"params", "defaults", "fingerprint"}) for x in (self, wanted))
         if wanted.revision == self.voucher:
             del old["revision"]
         for name, mark in self.fingerprint.items():
             if mark and wanted.fingerprint.get(name):
                 old[name], new[name] = mark, wanted.fingerprint[name]
+        made_with = wanted.defaults | self.params
         for name in sorted(self.params.keys() | given_params.keys()):
-            old[f"params.{name}"], new[f"params.{name}"] = self.params.get(name), wanted.params.get(name)
+            old[f"params.{name}"], new[f"params.{name}"] = made_with.get(name), wanted.params.get(name)
         return [f"{name} {old[name]!r:.200}, not {new[name]!r:.200}" for name in old if old[name] != new[name]]
 
     def continued_by(self, later: "Recipe") -> "Recipe":

@@ -14,7 +14,7 @@ from framequeue.inputs.sources import PINNED, Sources, as_owner
 from framequeue.models import Params
 from framequeue.models.fingerprint import code_digest, local_weights_digest
 from framequeue.outputs.hold import wait_until_free
-from framequeue.outputs.manifest import check_output, read_manifest
+from framequeue.outputs.manifest import Manifest, check_output, read_manifest
 from framequeue.schema.addresses import bucket_and_key, scheme, without_secrets
 from framequeue.schema.batch import BATCH_PREFIX, BatchRequest
 from framequeue.schema.errors import JobError
@@ -38,8 +38,16 @@ def _digest(value: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
-    job = JobRequest(task=request.task, model=request.model, params=request.params, inputs=[Input(url="")])
+def _changed_defaults(params: type[Params], begun: Recipe | None) -> dict[str, Any]:
+    if begun:
+        return {name: begun.defaults.get(name, earlier) for name, earlier in params.earlier_defaults.items()}
+    return {name: params.model_fields[name].get_default(call_default_factory=True) for name in params.earlier_defaults}
+
+
+def find_recipe(router: Router, request: BatchRequest, begun: Recipe | None = None) -> tuple[Recipe, Params]:
+    """Work that has `begun` keeps the defaults that it began with."""
+    defaults = _changed_defaults(router.choose(request.task, request.model)[1], begun)
+    job = JobRequest(task=request.task, model=request.model, params=defaults | request.params, inputs=[Input(url="")])
     model, checked = router.route(job, in_batch=True)
     entry = router.entry(model)
     recipe = Recipe(
@@ -50,6 +58,7 @@ def find_recipe(router: Router, request: BatchRequest) -> tuple[Recipe, Params]:
         model=model,
         weights=entry.source,
         params=checked.model_dump(mode="json"),
+        defaults=defaults,
         format=request.format,
     )
     return recipe, checked
@@ -81,21 +90,32 @@ def submit_batch(
     """Refuses at once what the dispatcher would refuse later. Returns the batch's id."""
     if len(request.model_dump_json()) > MAX_RECORD_BYTES:
         raise JobError("too_large", f"a batch's patterns, params and metadata may take {MAX_RECORD_BYTES} bytes")
-    recipe, _ = find_recipe(router, request)
-    recipe.fingerprint = take_fingerprint(router.entry(recipe.model), cache)
+    model = find_recipe(router, request)[0].model
+    fingerprint = take_fingerprint(router.entry(model), cache)
     id = BATCH_PREFIX + new_id()
     sources = queue.sources_for(key, id)
     out = open_location(sources, request.out, owner=owner, write=True)
     source = _source_url(sources, request.source, owner)
-    request = request.model_copy(update={"source": source, "out": out.url, "model": recipe.model})
+    request = request.model_copy(update={"source": source, "out": out.url, "model": model})
     if not request.dry_run:
         wait_until_free(out, queue.has_batch)
-    check_output(out, read_manifest(out)[0], recipe, request.params, overwrite=request.overwrite)
+    manifest = read_manifest(out)[0]
+    recipe, _ = find_recipe(router, request, _recipe_continued(queue, request, manifest))
+    recipe.fingerprint = fingerprint
+    check_output(out, manifest, recipe, request.params, overwrite=request.overwrite)
     # "07:00" is another moment on another day, and the same command still.
     command = request.model_dump(exclude={"finish_by", "webhook", "force"}) | {"source": without_secrets(source)}
     digest = for_key(key.name, _digest(command))
     plan = Plan(request=request, recipe=recipe, owner=owner, key=key.name)
     return queue.state.run(batches.create(id, plan, digest, idempotency_key))
+
+
+def _recipe_continued(queue: Queue, request: BatchRequest, manifest: Manifest | None) -> Recipe | None:
+    """`overwrite` starts afresh, unless it is the command of a batch that has stopped halfway."""
+    if manifest and request.overwrite:
+        record = queue.state.run(batches.get(manifest.batch))
+        return manifest.settings if record and not record.batch.finished_at else None
+    return manifest.settings if manifest else None
 
 
 def _source_url(sources: Sources, url: str, owner: bool) -> str:

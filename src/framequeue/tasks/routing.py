@@ -41,16 +41,20 @@ class Router:
             for name, entry in self._catalog.items()
         ]
 
-    def route(self, request: JobRequest, *, in_batch: bool = False) -> tuple[str, Params]:
-        task = request.task
+    def choose(self, task: str, asked_model: str | None) -> tuple[str, type[Params]]:
         if task not in self._defaults:
             raise JobError("unknown_task", f"there is no task {task!r}; there are {', '.join(self._defaults)}")
-        model = self.entry(request.model or self._defaults[task]).name
+        model = self.entry(asked_model or self._defaults[task]).name
         if not self.can(model, task):
             raise JobError("unknown_task", f"{model} cannot {task}; it can {', '.join(self._tasks[model])}")
-        if in_batch and self._tasks[model][task].gives_pictures:
+        return model, self._tasks[model][task]
+
+    def route(self, request: JobRequest, *, in_batch: bool = False) -> tuple[str, Params]:
+        task = request.task
+        model, params_class = self.choose(task, request.model)
+        if in_batch and params_class.gives_pictures:
             raise JobError("unknown_task", f"a batch has no place for the pictures of {task}; submit jobs instead")
-        params = validated(self._tasks[model][task], request.params, "params", code="invalid_params")
+        params = validated(params_class, request.params, "params", code="invalid_params")
         _check_inputs(request, params)
         return model, params
 

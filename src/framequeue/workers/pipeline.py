@@ -100,7 +100,10 @@ class Pipeline:
     def _attempt(self, claim: Claim) -> Attempt | None:
         try:
             spec = Spec.model_validate_json(claim.spec)
-            return Attempt(claim, spec, self._tasks[claim.task].model_validate(spec.params))
+            params_class = self._tasks[claim.task]
+            # A batch names these in its jobs, unless it queued them before they changed.
+            earlier = params_class.earlier_defaults if claim.in_batch else {}
+            return Attempt(claim, spec, params_class.model_validate({**earlier, **spec.params}))
         except Exception as error:  # The catalog has changed since the job was checked.
             cause = explain(error, "params") if isinstance(error, ValidationError) else repr(error)
             refusal = JobError("invalid_params", f"this worker's model does not take the job: {cause}")

@@ -122,6 +122,12 @@ def test_other_settings_are_refused_by_name_unless_overwriting(batches, source, 
     assert all(mine.exists() for mine in kept)
 
 
+def test_a_former_default_that_was_asked_for_must_be_asked_for_again(batches, source, out):
+    fill(source, 1)
+    batches.run(source, out, params={"sampling": "exact"})
+    assert "params.sampling 'exact', not 'auto'" in batches.post(source, out).json()["detail"]
+
+
 @pytest.mark.parametrize("name", ["manifest.json", "report.html", "errors.jsonl", "results/a.parquet"])
 def test_files_that_are_not_a_batchs_are_never_replaced(batches, source, out, name):
     fill(source, 1)

@@ -111,7 +111,7 @@ class BatchRunner:
 
     def _params(self) -> Params:
         plan = self._context.record.plan
-        recipe, params = find_recipe(self._router, plan.request)
+        recipe, params = find_recipe(self._router, plan.request, plan.recipe)
         if differences := plan.recipe.differences(recipe, plan.request.params):
             message = f"it began with {'; '.join(differences)} as the dispatcher's catalog has now"
             raise JobError("catalog_changed", message)

@@ -61,11 +61,13 @@ class JobWindow:
 
     def feed(self, inputs: list[SourceFile]) -> None:
         lease, request = self._context.lease, self._plan.request
+        # Each default that has ever changed is spelled out, so that no release of a worker can take another.
+        params = self._params.model_dump(mode="json", include=set(self._params.earlier_defaults)) | request.params
         for start in range(0, len(inputs), AT_ONCE):
             items = []
             for given in inputs[start : start + AT_ONCE]:
                 url = readable_url(given.secret_url or given.uri, given.version, self._plan.owner)
-                items.append(new_item(lease.id, url, given.version, request.params, self._params))
+                items.append(new_item(lease.id, url, given.version, params, self._params))
                 self.in_flight[items[-1].id] = given
             self._context.queue.wake(lease.feed(request.task, items))
 

@@ -11,7 +11,7 @@ from framequeue.media.geometry import Size
 from framequeue.media.refusals import refusing_bad_content
 from framequeue.media.videos.timeline import Timeline
 from framequeue.schema.errors import JobError
-from framequeue.schema.media import MediaInfo
+from framequeue.schema.media import MediaInfo, Sampling
 
 _ROUNDING = 1e-4  # of a tick: float error must not move a time across the start of a frame
 
@@ -34,23 +34,41 @@ class Video:
         width, height = source.size
         self.info = MediaInfo(kind="video", width=width, height=height, duration=self._duration)
 
-    def pick(self, count: int, start: float = 0.0, end: float | None = None, *, keyframes: bool = False) -> list[float]:
-        """When the frames appear that are on screen at the midpoints of `count` equal parts of [start, end).
+    def pick(
+        self, count: int, start: float = 0.0, end: float | None = None, *, sampling: Sampling = "exact"
+    ) -> list[float]:
+        """When the frames appear that stand for `count` equal parts of [start, end).
 
-        With `keyframes`, each is the nearest keyframe in that window, if the window has one.
+        `exact` takes the frame on screen at each part's midpoint. Where there is one, `auto` takes the nearest keyframe
+        in the middle half of the part instead, and `keyframes` the nearest in the whole window.
         """
         stop = self._duration if end is None else min(end, self._duration)
         if not 0 <= start < stop:
             asked = f"from {start:g} s" + ("" if end is None else f" to {end:g} s")
             raise JobError("invalid_range", f"There is no video {asked}: it lasts {self._duration:g} s.")
-        window = [self._timeline.first + math.ceil(t * self._ticks_per_second - _ROUNDING) for t in (start, stop)]
-        ticks = []
+        middles = [start + (stop - start) * (part + 0.5) / count for part in range(count)]
         with refusing_bad_content():
-            for part in range(count):
-                middle = self._tick(start + (stop - start) * (part + 0.5) / count)
-                keyframe = self._timeline.nearest_keyframe(middle, *window) if keyframes else None
-                ticks.append(self._timeline.frame_at(middle) if keyframe is None else keyframe)
+            if sampling == "auto":
+                ticks = [self._cheapest_near(middle, (stop - start) / count, stop) for middle in middles]
+            elif sampling == "keyframes":
+                ticks = [self._keyframe_or_exact(middle, start, stop) for middle in middles]
+            else:
+                ticks = [self._timeline.frame_at(self._tick(middle)) for middle in middles]
         return [self._seconds(tick) for tick in ticks]
+
+    def _cheapest_near(self, middle: float, part: float, stop: float) -> int:
+        exact = self._timeline.frame_at(self._tick(middle))
+        if self._timeline.keyframe_for(exact) == exact:
+            return exact
+        chosen = self._keyframe_or_exact(middle, middle - part / 4, middle + part / 4)
+        # A frame that stays long on screen may be the next part's too.
+        stays = middle + part < stop and chosen == self._timeline.frame_at(self._tick(middle + part))
+        return exact if stays else chosen
+
+    def _keyframe_or_exact(self, middle: float, start: float, stop: float) -> int:
+        window = [self._timeline.first + math.ceil(t * self._ticks_per_second - _ROUNDING) for t in (start, stop)]
+        keyframe = self._timeline.nearest_keyframe(tick := self._tick(middle), *window)
+        return self._timeline.frame_at(tick) if keyframe is None else keyframe
 
     def read(self, times: Sequence[float], shown_at: Size | None = None) -> Iterator[Image.Image]:
         """The upright sRGB frame on screen at each ascending time. A repeated time repeats the same object.

@@ -160,7 +160,7 @@ class Reader:
             frames=params.frames,
             start=params.start,
             end=params.end,
-            keyframes=params.sampling == "keyframes",
+            sampling=params.sampling,
             segment_seconds=params.segment_seconds,
             done=frozenset(saved),
         )

@@ -55,9 +55,9 @@ async def answer_about_picture(call: ModelRequest) -> dict[str, Any]:
     picture = Input(url=picture_address(asked.image))
     if isinstance(asked, GenerateText):
         params = asked.model_dump(include={"max_new_tokens"}, exclude_none=True)
-        params.update(prompt=asked.input_text, stop=asked.stop or [])
+        params.update(prompt=asked.input_text, stop=asked.stop or [], sampling="exact")
         return {"output_text": (await call.run("caption", [picture], params))["text"]}
-    params = {"prompt": asked.prompt, "continuations": [asked.continuation]}
+    params = {"prompt": asked.prompt, "continuations": [asked.continuation], "sampling": "exact"}
     (score,) = (await call.run("score", [picture], params))["scores"]
     return {
         "prompt": asked.prompt,

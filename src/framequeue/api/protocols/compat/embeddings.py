@@ -14,7 +14,7 @@ from framequeue.schema.request import MAX_INPUTS, Input
 
 ADVISED_BATCH = 128
 # As that server does, so that new vectors match the indexes that its users have.
-PARAMS: dict[str, Any] = {"resample": "bilinear", "keep_punctuation": True}
+PARAMS: dict[str, Any] = {"resample": "bilinear", "keep_punctuation": True, "sampling": "exact"}
 
 
 class EmbedMessage(BaseModel):
