@@ -18,7 +18,7 @@ import transformers
 from framequeue.backends.devices import pin_gpu
 from framequeue.catalog import load_catalog
 from framequeue.models import Frames, Unfinished, sample_pictures
-from framequeue.models.image_text.model import DESCRIBE
+from framequeue.models.image_text.model import default_prompt
 from framequeue.models.weights import checkpoint_folder
 from tests.models.generation.driving import load, prepare
 from tests.models.generation.reference import ImageText
@@ -49,7 +49,7 @@ def ours(model, inputs: list[Frames]) -> list[dict]:
 
 
 def plain_batch(plain: ImageText, inputs: list[Frames]) -> None:
-    each = [plain.inputs(shown, DESCRIBE[shown.kind]) for shown in inputs]
+    each = [plain.inputs(shown, default_prompt(shown.kind)) for shown in inputs]
     batch = {name: torch.cat([x[name] for x in each]) for name in each[0]}
     plain.tokenizer.batch_decode(plain.model.generate(**batch, max_new_tokens=TOKENS, use_cache=True))
 
@@ -67,7 +67,7 @@ def score_error(model, plain: ImageText, shown: Frames) -> float:
     tokens = plain.tokenizer(text, add_special_tokens=False).input_ids
     script = iter(tokens)
     options = {"max_new_tokens": len(tokens), "prefix_allowed_tokens_fn": lambda *_: [next(script)]}
-    expected = plain.generate(shown, DESCRIBE[shown.kind], use_cache=True, **options).logprobs
+    expected = plain.generate(shown, default_prompt(shown.kind), use_cache=True, **options).logprobs
     (score,) = model.run([prepare(model, shown, task="score", continuations=[text])])[0]["scores"]
     return fmean(abs(a - b) for a, b in zip(score["logprobs"], expected, strict=True))
 

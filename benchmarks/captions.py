@@ -17,7 +17,7 @@ import transformers
 from benchmarks.ceilings import FLOATS
 from framequeue.backends.cpu import machine
 from framequeue.catalog import Entry, load_catalog
-from framequeue.models.image_text.model import DESCRIBE
+from framequeue.models.image_text.model import default_prompt
 from tests.models.generation.files import shown_whole
 from tests.models.generation.reference import ImageText
 from tests.support.servers import Api, Site, eventually
@@ -42,7 +42,7 @@ def plain_caption(plain: ImageText, file: Path, result: dict) -> tuple[list[bool
 
     began = time.perf_counter()
     shown = shown_whole(file)
-    inputs = plain.inputs(shown, DESCRIBE[shown.kind])
+    inputs = plain.inputs(shown, default_prompt(shown.kind))
     with torch.inference_mode():
         written = plain.model.generate(**inputs, max_new_tokens=len(tokens), logits_processor=[follow], use_cache=True)
     plain.tokenizer.decode(written[0, -len(tokens) :])

@@ -15,7 +15,7 @@ ENVIRONMENTS = {
     "infinity": ["infinity-emb[torch,server,vision,logging]==0.0.78", *TORCH, "sentencepiece", "protobuf", "aiohttp"],
     "others": [
         *("daft==0.7.26", "litserve==0.2.19", "torchcodec==1.0.0", "decord==0.6.0", "transformers==5.27.1", *TORCH),
-        *("av", "pillow", "python-multipart", "sentencepiece", "protobuf"),
+        *("av", "gguf", "pillow", "python-multipart", "sentencepiece", "protobuf"),
     ],
 }
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -1,4 +1,4 @@
-"""`caption` and `score` with `smolvlm2-500m`, beside plain transformers with the same frames, tiles and tokens."""
+"""`caption` and `score` with `smolvlm2-500m`, beside transformers and llama.cpp on the same frames and tokens."""
 
 import time
 from collections.abc import Iterator
@@ -6,41 +6,45 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ceilings
+from benchmarks import ceilings, peers
 from benchmarks.captions import plain_caption, through_the_queue
 from benchmarks.table.inputs import Inputs, repeated
 from benchmarks.table.interfaces import Work, serving, through_each
 from benchmarks.table.rows import Row
+from framequeue.backends.cpu.machine import cores
 from framequeue.catalog import load_catalog
-from framequeue.models.image_text.model import DESCRIBE
+from framequeue.local.programs import conda_program
+from framequeue.models.image_text.model import default_prompt
 from tests.models.generation.files import shown_whole
 from tests.models.generation.reference import ImageText
+from tests.support.servers import CACHE, Api
 
 ENTRY = load_catalog(None)["smolvlm2-500m"]
-TOKENS, FRAMES = 32, 4  # Less than the defaults, or the interfaces would take an hour.
-WAITING, LOOPED = 10, 2  # A loop's rate does not depend on how many wait, so it does only a few.
+FRAMES = 4  # Less than the default, or the interfaces would take an hour.
+PHOTOS, WAITING_VIDEOS, LONE = 16, 10, 4
 CONTINUATION = "A quiet street at night."
+LLAMA_CPP = "9222"
+LONG_ANSWER = 64  # Tokens.
 
 
 def _works(inputs: Inputs) -> Iterator[Work]:
-    media = {
-        "web photos": inputs.web_photos[:6],
-        "camera photos": inputs.camera_photos[:6],
-        f"{FRAMES} frames of short videos": inputs.short_videos[:2],
-        f"{FRAMES} frames of long videos": inputs.long_videos,
-    }
-    for task, params in {"caption": {"max_new_tokens": TOKENS}, "score": {"continuations": [CONTINUATION]}}.items():
+    for task, params in {"caption": {"max_new_tokens": 256}, "score": {"continuations": [CONTINUATION]}}.items():
+        photos = PHOTOS if task == "caption" else PHOTOS // 2  # Scores share no steps, so a few show their rate.
+        media = {
+            f"{photos} web photos": repeated(inputs.web_photos, photos),
+            f"{photos} camera photos": repeated(inputs.camera_photos, photos),
+            f"{FRAMES} frames of short videos": inputs.short_videos[:2],
+            f"{FRAMES} frames of long videos": inputs.long_videos,
+        }
         for name, files in media.items():
-            asked = (
-                {"prompt": DESCRIBE["video"], "frames": FRAMES} if "videos" in name else {"prompt": DESCRIBE["image"]}
-            )
-            length = f", {TOKENS} tokens" if task == "caption" else ""
-            yield Work(f"`{task}`, {name}{length}", task, ENTRY.name, files, params | asked)
+            kind = "video" if "videos" in name else "image"
+            asked = {"prompt": default_prompt(kind)} | ({"frames": FRAMES} if kind == "video" else {})
+            yield Work(f"`{task}`, {name}", task, ENTRY.name, files, params | asked)
 
 
 def _read(plain: ImageText, file: Path, frames: int) -> dict:
     shown = shown_whole(file, frames)
-    return plain.inputs(shown, DESCRIBE[shown.kind])
+    return plain.inputs(shown, default_prompt(shown.kind))
 
 
 @torch.inference_mode()
@@ -75,32 +79,59 @@ def _a_minute(rates: dict[str, float]) -> dict[str, float]:
     return {name: 60 * rate for name, rate in rates.items()}
 
 
-def writing(inputs: Inputs) -> Iterator[Row]:
-    works, videos = list(_works(inputs)), repeated(inputs.short_videos, WAITING)
-    with serving(ENTRY.name) as api:
-        rates = [through_each(api, work, rounds=1) for work in works]
-        captions = [x.task == "caption" and through_the_queue(api, ENTRY, x.inputs, x.params)[0] for x in works]
-        results, seconds = through_the_queue(api, ENTRY, videos, {})
+def _token_seconds(api: Api, photo: Path) -> float:
+    """From two answers to one picture, which differ only in their length."""
 
+    def seconds(tokens: int) -> float:
+        params = {"prompt": "Describe this image in great detail.", "max_new_tokens": tokens}
+        (result,), seconds = through_the_queue(api, ENTRY, [photo], params)
+        assert result["usage"]["completion_tokens"] == tokens
+        return seconds
+
+    short, long = (min(seconds(tokens) for _ in range(3)) for tokens in (1, 1 + LONG_ANSWER))
+    return (long - short) / LONG_ANSWER
+
+
+def _llama_cpp(prompt_tokens: int) -> float:
+    """Tokens a second."""
+    program = conda_program("llama.cpp", LLAMA_CPP, "llama-bench", CACHE)
+    order = {"source": ENTRY.source, "revision": ENTRY.revision, "program": str(program), "threads": cores()}
+    return peers.ask("llama_cpp.py", order | {"prompt": prompt_tokens, "tokens": LONG_ANSWER})["tokens a second"]
+
+
+def writing(inputs: Inputs) -> Iterator[Row]:
+    """Each peer's turn comes straight after ours, since a shared machine's speed drifts."""
+    works, videos = list(_works(inputs)), repeated(inputs.short_videos, WAITING_VIDEOS)
     plain = ImageText(ENTRY.source, revision=ENTRY.revision, dtype=ceilings.FLOATS[ceilings.promising_floats()[0]])
+    plain.picture_options |= {"do_resize": False}  # Or it would enlarge a picture before it shrinks it to one tile.
     tile = ceilings.int8_products(plain.model.config.vision_config)
     _scoring(plain, works[0].inputs[:1])
 
-    def row(name: str, ours: dict[str, float], peers: dict[str, float], frames: int) -> Row:
-        return Row(name, "inputs/min", *map(_a_minute, (ours, peers, {"the tower's int8 products": tile / frames})))
+    def row(name: str, ours: dict[str, float], theirs: dict[str, float], frames: int) -> Row:
+        return Row(name, "inputs/min", *map(_a_minute, (ours, theirs, {"the tower's int8 products": tile / frames})))
 
-    for work, ours, written in zip(works, rates, captions, strict=True):
-        if written:
-            peer = {"transformers, batched": _in_one_batch(plain, work.inputs, FRAMES, _mean_tokens(written))}
-        else:
-            peer = {"transformers": _scoring(plain, work.inputs)}
-        yield row(work.name, ours, peer, work.params.get("frames", 1))
+    with serving(ENTRY.name) as api:
+        for work in works:
+            ours, frames = through_each(api, work, rounds=1), work.params.get("frames", 1)
+            if work.task == "score":
+                yield row(work.name, ours, {"transformers": _scoring(plain, work.inputs)}, frames)
+                continue
+            tokens = _mean_tokens(through_the_queue(api, ENTRY, work.inputs, work.params)[0])
+            batched = {"transformers, batched": _in_one_batch(plain, work.inputs, FRAMES, tokens)}
+            yield row(f"{work.name}, {tokens} tokens", ours, batched, frames)
 
-    # Those nearest the average length, so that the two rates are of the same work.
-    tokens = _mean_tokens(results)
-    typical = sorted(zip(videos, results, strict=True), key=lambda x: abs(_mean_tokens([x[1]]) - tokens))[:LOOPED]
-    peers = {
-        "transformers, one by one": LOOPED / sum(plain_caption(plain, *pair)[1] for pair in typical),
-        "transformers, batched": _in_one_batch(plain, videos, 10, tokens),
-    }
-    yield row(f"`caption`, {WAITING} short videos at the defaults, {tokens} tokens", {"": WAITING / seconds}, peers, 10)
+        results, seconds = through_the_queue(api, ENTRY, videos, {})
+        batched = {"transformers, batched": _in_one_batch(plain, videos, 10, tokens := _mean_tokens(results))}
+        name = f"`caption`, {WAITING_VIDEOS} short videos at the defaults, {tokens} tokens"
+        yield row(name, {"": WAITING_VIDEOS / seconds}, batched, 10)
+
+        results, our_seconds, their_seconds = [], 0, 0
+        for photo in inputs.web_photos[:LONE]:
+            (result,), seconds = through_the_queue(api, ENTRY, [photo], {})
+            results.append(result)
+            our_seconds, their_seconds = our_seconds + seconds, their_seconds + plain_caption(plain, photo, result)[1]
+        name = f"`caption`, a lone photo, {_mean_tokens(results)} tokens"
+        yield row(name, {"": LONE / our_seconds}, {"transformers": LONE / their_seconds}, 1)
+
+        theirs = {"llama.cpp, Q8_0": _llama_cpp(results[0]["usage"]["prompt_tokens"])}
+        yield Row("A lone caption's tokens", "a second", {"": 1 / _token_seconds(api, inputs.web_photos[0])}, theirs)

@@ -106,6 +106,19 @@ def test_a_number_type_that_depends_on_a_rows_company_is_not_chosen(checkpoint, 
     assert model.backend.precisions["decoder"] == "torch-fp32"
 
 
+def test_a_short_description_is_asked_for_unless_the_user_says_otherwise(checkpoint):
+    model = load(IMAGE_TEXT, checkpoint(llava))
+    asked = [{}, {"length": "long"}, {"prompt": "Who?"}, {"task": "score", "continuations": ["a"]}]
+    prompts = [prepare(model, picture(model), **params).prompt.text for params in asked]
+    wanted = [
+        "Describe this image in one sentence.",
+        "Describe this image.",
+        "Who?",
+        "Describe this image in one sentence.",
+    ]
+    assert prompts == [f"USER: <image>{text} ASSISTANT:" for text in wanted]
+
+
 def test_a_job_that_gives_nan_fails_alone(opt):
     bad, good = (prepare(opt, picture(opt, x), max_new_tokens=9) for x in range(2))
     (expected,) = finish(opt, [good])

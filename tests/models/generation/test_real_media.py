@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from framequeue.catalog import load_catalog
-from framequeue.models.image_text.model import DESCRIBE
+from framequeue.models.image_text.model import default_prompt
 from tests.models.generation.files import shown_whole
 from tests.models.generation.reference import ImageText
 from tests.support.inputs import REAL_MEDIA
@@ -49,8 +49,13 @@ def results(service, requests, task):
 
 @pytest.fixture(scope="module")
 def captions(service):
-    paths = [REAL_MEDIA / "videos" / name for name in SUBJECTS] + sorted((REAL_MEDIA / "photos").iterdir())[:5]
-    return results(service, dict.fromkeys(paths, {"max_new_tokens": 64}), "caption")  # noqa: RUF024
+    paths = [REAL_MEDIA / "videos" / name for name in SUBJECTS] + sorted((REAL_MEDIA / "photos").iterdir())
+    return results(service, {path: {} for path in paths}, "caption")
+
+
+def test_no_default_caption_is_cut(captions):
+    whole = [x["finish_reason"] == "stop" and re.search(r'[.!?]"?$', x["text"]) for x in captions.values()]
+    assert len(whole) == 40 and all(whole)
 
 
 def test_videos_get_captions_about_what_they_show(captions):
@@ -60,12 +65,12 @@ def test_videos_get_captions_about_what_they_show(captions):
 
 
 def test_next_tokens_agree_with_fp32(captions):
-    """On the five photos and the last two videos; `benchmarks.captions` compares whole captions of all ten."""
+    """On the last two videos and fourteen photos; `benchmarks.captions` compares all ten videos."""
     entry = load_catalog(None)["smolvlm2-500m"]
     plain, agreed = ImageText(entry.source, revision=entry.revision), []
-    for path, result in list(captions.items())[-7:]:
+    for path, result in list(captions.items())[8:24]:
         shown = shown_whole(path)
-        agreed += plain.agreement(shown, DESCRIBE[shown.kind], result)
+        agreed += plain.agreement(shown, default_prompt(shown.kind), result)
     print(f"{fmean(agreed):.1%} of {len(agreed)} tokens")
     assert fmean(agreed) >= 0.95
 

@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StringConstraints, field_validator
 
@@ -19,8 +19,10 @@ Text = Annotated[str, StringConstraints(min_length=1)]
 
 class PromptParams(Params):
     takes_videos_singly: ClassVar[bool] = True
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {**Params.earlier_defaults, "length": "long"}
 
     prompt: str | None = None
+    length: Literal["short", "long"] = "short"  # Of the description that is asked for when there is no prompt.
     max_tiles: int = Field(1, ge=1, le=64)
 
     @property

@@ -14,8 +14,12 @@ from framequeue.models.weights import checkpoint_key
 if TYPE_CHECKING:
     from framequeue.models.generation.prompt import Prompt
 
-DESCRIBE = {"image": "Describe this image.", "video": "Describe this video."}
 TILED = ("smolvlm", "idefics3")
+
+
+def default_prompt(kind: str, length: str = "short") -> str:
+    """Left to itself, a small model writes until it is cut off, and invents most of that."""
+    return f"Describe this {kind} in one sentence." if length == "short" else f"Describe this {kind}."
 
 
 class ImageText(Captioner):
@@ -55,7 +59,7 @@ class ImageText(Captioner):
         return Parts(load, words, context, config.is_encoder_decoder)
 
     def prompt(self, media: list[Frames], text: str | None, params: PromptParams) -> "Prompt":
-        question = DESCRIBE[media[0].kind] if text is None else text
+        question = default_prompt(media[0].kind, params.length) if text is None else text
         message = Message(role="user", content=[*range(len(media)), question])
         return self._processing.prompt(media, [message], params.max_tiles)
 
