@@ -53,12 +53,14 @@ class Process:
 @contextmanager
 def collecting_seldom() -> Iterator[None]:
     """Importing torch and transformers makes many lasting objects, and collections take a quarter of its time."""
-    usual = gc.get_threshold()
+    usual, full_collections = gc.get_threshold(), gc.get_stats()[-1]["collections"]
     gc.set_threshold(200_000)
     try:
         yield
     finally:
         gc.set_threshold(*usual)
+        if gc.get_stats()[-1]["collections"] > full_collections:  # The work was large, and so may its garbage be.
+            gc.collect()
 
 
 def release_freed_memory() -> None:

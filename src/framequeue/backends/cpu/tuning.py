@@ -14,6 +14,7 @@ from framequeue.backends.agreement import Trial, compare, timed
 from framequeue.backends.base import Array, Workload
 from framequeue.backends.cpu import contest
 from framequeue.backends.cpu.subjects import EAGER, Subject
+from framequeue.processes import release_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,12 @@ class _Run(NamedTuple):
         return other.rate > HOPELESS * self.rate and self.processor_seconds > HOPELESS * other.processor_seconds
 
 
+def _opened(subject: Subject, engine: str, folder: Path) -> Workload:
+    gc.collect()  # Earlier graphs and engines are full of cycles, and each has a copy of the weights.
+    release_freed_memory()
+    return subject.workload(engine, folder)
+
+
 def _run(workload: Workload) -> _Run:
     first_alone = workload.first_alone()
     began = time.process_time()
@@ -61,9 +68,8 @@ def qualify(subject: Subject, folder: Path, report: Report) -> Tuning:
     report("exporting")
     for engine in subject.prepare(folder):
         report(f"measuring {engine}")
-        gc.collect()  # The last graph gives its memory back.
         try:
-            runs[engine] = _run(subject.workload(engine, folder))
+            runs[engine] = _run(_opened(subject, engine, folder))
         except OSError:
             raise  # A full disk must not be remembered as "this engine does not work".
         except Exception as error:
@@ -84,7 +90,7 @@ def settle(tuning: Tuning, subject: Subject, folder: Path, threads: int, report:
 
     def warmed(engine: str) -> Workload:
         report(f"timing {engine}")
-        (workload := subject.workload(engine, folder)).first_alone()
+        (workload := _opened(subject, engine, folder)).first_alone()
         return workload
 
     winner, settled = tuning.winner, True
