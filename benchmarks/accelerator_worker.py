@@ -14,6 +14,7 @@ from framequeue.models.matching import EmbedParams
 from framequeue.sandbox.child import Child, shared_memory
 from framequeue.sandbox.decoder_pool import DecoderPool
 from framequeue.sandbox.messages import DecodeOptions, FrameBlock
+from framequeue.schema.media import FrameChoice
 from framequeue.settings import Settings
 from framequeue.workers import MODEL_PROCESS
 from framequeue.workers.messages import LoadedModel, Work
@@ -33,11 +34,7 @@ class QueuelessWorker:
             exact=entry.precision == "exact",
             accepts=("image",),
             animate=False,
-            frames=1,
-            start=0,
-            end=None,
-            sampling="auto",
-            segment_seconds=None,
+            choice=FrameChoice(frames=1),
             done=frozenset(),
         )
 

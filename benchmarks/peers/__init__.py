@@ -17,6 +17,7 @@ ENVIRONMENTS = {
         *("daft==0.7.26", "litserve==0.2.19", "torchcodec==1.0.0", "decord==0.6.0", "transformers==5.27.1", *TORCH),
         *("av", "pillow", "python-multipart", "sentencepiece", "protobuf"),
     ],
+    "scenedetect": ["scenedetect-headless==0.7.2", "av"],
 }
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -35,12 +36,13 @@ def with_ffmpeg() -> dict[str, str]:
     return {"LD_LIBRARY_PATH": str(conda_program("ffmpeg", "9.0.1", "ffmpeg", CACHE).parents[1] / "lib")}
 
 
-def command(script: str, order: dict) -> list[str]:
+def command(script: str, order: dict, environment: str = "others") -> list[str]:
     """For a script of this folder, which takes its order as JSON."""
-    return [program("others", "python"), "-P", str(Path(__file__).with_name(script)), json.dumps(order)]
+    return [program(environment, "python"), "-P", str(Path(__file__).with_name(script)), json.dumps(order)]
 
 
-def ask(script: str, order: dict, **variables: str) -> dict:
-    done = subprocess.run(command(script, order), env=os.environ | NO_TELEMETRY | variables, capture_output=True)
+def ask(script: str, order: dict, environment: str = "others", **variables: str) -> dict:
+    variables = os.environ | NO_TELEMETRY | variables
+    done = subprocess.run(command(script, order, environment), env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
     return json.loads(done.stdout.splitlines()[-1])

@@ -12,6 +12,7 @@ import transformers
 import framequeue
 from benchmarks.queue import sync_milliseconds
 from benchmarks.table import rows
+from benchmarks.table.cutting import cutting
 from benchmarks.table.drawing import drawing
 from benchmarks.table.inputs import Inputs
 from benchmarks.table.matching import matching
@@ -20,7 +21,7 @@ from benchmarks.table.sampling import sampling
 from benchmarks.table.writing import writing
 from framequeue.backends.cpu import machine
 
-PARTS = {part.__name__: part for part in (matching, writing, drawing, sampling, queueing, starting)}
+PARTS = {part.__name__: part for part in (matching, writing, drawing, sampling, cutting, queueing, starting)}
 
 
 def main() -> None:

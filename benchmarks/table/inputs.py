@@ -1,9 +1,10 @@
 """Inputs that are made afresh from a seed, so that nothing can have been tuned to them."""
 
 import mimetypes
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from functools import cached_property
-from itertools import cycle, islice
+from itertools import accumulate, chain, cycle, islice
 from pathlib import Path
 
 import av
@@ -20,18 +21,26 @@ def repeated(things: list, count: int) -> list:
     return list(islice(cycle(things), count))
 
 
-def encode_pan(path: Path, scene: Image.Image, size: tuple[int, int], frames: int, grain: np.ndarray) -> None:
-    """H.264 with x264's own spacing of keyframes, which is 250 frames."""
+def pan(scene: Image.Image, size: tuple[int, int], frames: int, grain: np.ndarray) -> Iterator[np.ndarray]:
     width, height = size
     canvas = np.asarray(ImageOps.fit(scene, (width + 2 * frames, height + frames // 2)))
     canvas = (canvas + np.resize(grain, canvas.shape)).clip(0, 255).astype(np.uint8)
+    return (np.ascontiguousarray(canvas[n // 2 : n // 2 + height, 2 * n : 2 * n + width]) for n in range(frames))
+
+
+def encode(path: Path, size: tuple[int, int], views: Iterable[np.ndarray]) -> None:
+    """H.264 with x264's own spacing of keyframes, which is 250 frames."""
+    width, height = size
     with av.open(str(path), "w") as container:
         options = {"preset": "veryfast", "b": str(3 * width * height)}
         stream = container.add_stream("libx264", RATE, options=options, width=width, height=height)
-        for n in range(frames):
-            view = np.ascontiguousarray(canvas[n // 2 : n // 2 + height, 2 * n : 2 * n + width])
+        for view in views:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(view)))
         container.mux(stream.encode())
+
+
+def encode_pan(path: Path, scene: Image.Image, size: tuple[int, int], frames: int, grain: np.ndarray) -> None:
+    encode(path, size, pan(scene, size, frames, grain))
 
 
 def loop(clip: Path, path: Path, frames: int, times: int) -> None:
@@ -110,6 +119,15 @@ class Inputs:
             loop(clip, path := self._folder / f"long-{frames}.mp4", frames, times)
             paths.append(path)
         return paths
+
+    @cached_property
+    def edited_video(self) -> tuple[Path, list[int], int]:
+        """About a minute of 1080p in shots of one to seven seconds, the frames that are its cuts, and its length."""
+        chance, path, size = self._chance("edited"), self._folder / "edited.mp4", (1920, 1080)
+        lengths = chance.integers(RATE, 7 * RATE, 15).tolist()
+        encode(path, size, chain.from_iterable(pan(self._scene(chance), size, x, self._grain(chance)) for x in lengths))
+        *cuts, frames = accumulate(lengths)
+        return path, cuts, frames
 
     def texts(self, count: int, words: int) -> list[str]:
         chance = self._chance(f"texts of {words}")

@@ -164,6 +164,10 @@ def test_idempotency_key(api, shared_site):
         ({"params": {"frames": 0}}, 422, "params.frames"),
         ({"params": {"start": 5, "end": 2}}, 422, "must be after start"),
         ({"params": {"segment_seconds": 1}, "inputs": [{"text": "a"}] * 2}, 422, "takes one input"),
+        ({"params": {"segments": "shots"}, "inputs": [{"text": "a"}] * 2}, 422, "segments takes one input"),
+        ({"params": {"fps": 1, "frames": 2}}, 422, "either frames or fps"),
+        ({"params": {"fps": 0}}, 422, "params.fps"),
+        ({"params": {"fps": 1}, "inputs": [{"frames": ["data:,"]}]}, 422, "need times"),
         ({"priority": "urgent"}, 422, "priority"),
         ({"ttl": -1}, 422, "ttl"),
         ({"task": "classify"}, 422, "params.labels: Field required"),
@@ -206,6 +210,27 @@ def test_video_sampling_and_segments(api):
     assert job["result"]["seen"] == [[RED, GREEN]]
     segments = [(x["start"], x["end"], x["frame_times"], x["seen"][0]) for x in job["result"]["segments"]]
     assert segments == [(0, 2, [0, 1], [RED] * 2), (2, 4, [2, 3], [GREEN] * 2), (4, 5, [4, 4], [BLUE] * 2)]
+
+
+def test_shots_and_a_frame_rate(api):
+    clip = video([RED] * 3 + [GREEN] + [BLUE] * 2)
+
+    def segments(**params):
+        found = api.run(clip, params={"segments": "shots", **params})["result"]["segments"]
+        return [(x["start"], x["end"], x["seen"][0]) for x in found]
+
+    assert segments(frames=1) == [(0, 3, [RED]), (3, 4, [GREEN]), (4, 6, [BLUE])]
+    assert segments(fps=1, segment_seconds=2, end=5) == [
+        (0, 2, [RED] * 2),
+        (2, 3, [RED]),
+        (3, 4, [GREEN]),
+        (4, 5, [BLUE]),
+    ]
+    assert segments(fps=0.01, start=4) == [(4, 6, [BLUE])]
+    assert "segments" not in api.run(picture(), params={"segments": "shots", "fps": 2})["result"]
+    assert api.run(clip, params={"fps": 0.5})["media"][0]["frame_times"] == [1, 3, 5]
+    assert "the limit is 1024 frames" in api.run(clip, params={"fps": 200})["error"]["message"]
+    assert len(segments(fps=200)) == 3
 
 
 def test_a_window_of_a_video(api):

@@ -140,3 +140,8 @@ def test_frames(site):
     assert "error" in entries["album"] and "error" in entries["unsaved.jpg"] and "Traceback" not in ended.stderr
     assert (entries["clip"]["frame_times"], entries["photo.jpg"]["kind"]) == ([0, 1, 2], "image")
     assert [list(Image.open(x).getpixel((0, 0))) for x in sorted((out / "clip").glob("*.png"))] == [RED, GREEN, BLUE]
+
+    site.command("frames", site.folder / "clip", "--out", out, "--segments", "shots", "--fps", 1, "--start", 1)
+    shots = json.loads((out / "clip" / "media.json").read_text())["segments"]
+    assert shots == [{"start": 1, "end": 2, "frame_times": [1]}, {"start": 2, "end": 3, "frame_times": [2]}]
+    assert [list(Image.open(x).getpixel((0, 0))) for x in sorted((out / "clip").glob("segment-*"))] == [GREEN, BLUE]

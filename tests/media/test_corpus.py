@@ -50,6 +50,8 @@ def test_video(path, answer):
             times = video.pick(count)
             assert times == pytest.approx([appears[number] for number in numbers])
             assert [code_of(frame) for frame in video.read(times)] == [codes[number] for number in numbers]
+        for cut in video.cuts():  # Where many bits of the code change at once.
+            assert min(abs(cut - time) for time in appears) < 1e-6
         times = video.pick(5, sampling="keyframes")
         for time, frame in zip(times, video.read(times), strict=True):
             assert code_of(frame) == codes[0] + round(time * answer["rate"])

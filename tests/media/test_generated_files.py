@@ -116,6 +116,7 @@ def test_a_damaged_file_gives_whole_pictures_or_a_refusal(kind, edits, sampling)
                 images = [media.read((32, 32))]
             else:
                 images = list(media.read(times := media.pick(3, sampling=sampling), (32, 32)))
+                assert all(0 < cut < media.info.duration for cut in media.cuts())
                 assert len(images) == 3 and 0 <= times[0] <= times[1] <= times[2] <= media.info.duration
         assert all(image.mode == "RGB" and min(image.size) for image in images)
     except JobError as refusal:

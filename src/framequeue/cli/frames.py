@@ -1,38 +1,53 @@
 """`framequeue frames`"""
 
 import json
+import re
 from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
+
 from framequeue.cli.render.terminal import printable
 from framequeue.media import Video, open_media
+from framequeue.media.videos.segments import segments, whole_window
 from framequeue.schema.errors import JobError, SetupError
-from framequeue.schema.media import Sampling
+from framequeue.schema.media import FrameChoice
 
 
-def _save(path: Path, folder: Path, count: int, start: float, end: float | None, sampling: Sampling) -> dict[str, Any]:
+def _save(path: Path, folder: Path, choice: FrameChoice) -> dict[str, Any]:
     try:
         file = path.open("rb")
     except OSError as error:
         raise JobError("input_not_found", f"cannot read the file: {error.strerror}") from error
     with file, open_media(file) as media:
-        times = media.pick(count, start, end, sampling=sampling) if isinstance(media, Video) else None
-        pictures = media.read(times or []) if isinstance(media, Video) else [media.read()]
-        for index, picture in enumerate(pictures):
-            picture.save(folder / f"{index:03}.png", compress_level=1)
-        return media.info.model_dump() | {"frame_times": times}
+        if not isinstance(media, Video):
+            _save_pictures([media.read()], folder)
+            return media.info.model_dump()
+        start, end, times = whole_window(media, choice)
+        _save_pictures(media.read(times), folder)
+        parts = list(segments(media, choice, media.cuts(start, end) if choice.segments else ()))
+        pictures = media.read([time for part in parts for time in part.frame_times])
+        for number, part in enumerate(parts):
+            _save_pictures(islice(pictures, len(part.frame_times)), folder, f"segment-{number:05}-")
+        entry = media.info.model_dump() | {"frame_times": times}
+        return entry | {"segments": [part._asdict() for part in parts]} if parts else entry
+
+
+def _save_pictures(pictures: Iterable[Image], folder: Path, prefix: str = "") -> None:
+    for index, picture in enumerate(pictures):
+        picture.save(folder / f"{prefix}{index:03}.png", compress_level=1)
 
 
 def _clear_frames(folder: Path) -> None:
-    for old in folder.glob("[0-9][0-9][0-9]*.png"):
-        if old.stem.isdigit():
+    for old in folder.glob("*.png"):
+        if re.fullmatch(r"(segment-\d{5}-)?\d{3,}", old.stem):
             old.unlink()
 
 
-def save_all(
-    files: list[Path], out: Path, count: int, start: float, end: float | None, *, sampling: Sampling, as_json: bool
-) -> bool:
+def save_all(files: list[Path], out: Path, choice: FrameChoice, *, as_json: bool) -> bool:
     """Whether every file could be read. A bad one does not stop the rest."""
     files = list(dict.fromkeys(files))
     for name, uses in Counter(path.name for path in files).items():
@@ -49,8 +64,9 @@ def save_all(
         if (folder / "media.json").exists():
             _clear_frames(folder)  # An earlier run may have saved more.
         try:
-            entry = _save(path, folder, count, start, end, sampling)
-            line = f"{entry['kind']}, {entry['width']}x{entry['height']}, saved in {folder}"
+            entry = _save(path, folder, choice)
+            parts = f"segments: {len(entry['segments'])}, " if "segments" in entry else ""
+            line = f"{entry['kind']}, {entry['width']}x{entry['height']}, {parts}saved in {folder}"
         except Exception as error:
             fault = error if isinstance(error, JobError) else JobError("decode_failed", f"it failed with {error!r}")
             entry, line, fine = ({"error": {"code": fault.code, "message": fault.message}}, fault.message, False)

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from framequeue.backends.base import Array, Backend
 from framequeue.catalog import Entry
 from framequeue.schema.errors import JobError
-from framequeue.schema.media import Kind, Sampling
-from framequeue.schema.request import MAX_FRAMES, Input
+from framequeue.schema.media import FrameChoice, Kind, Sampling
+from framequeue.schema.request import MAX_FPS, MAX_FRAMES, Input
 
 Resample = Literal["bicubic", "bilinear", "lanczos"]
 InputKind = Kind | Literal["image_ids"]
@@ -38,9 +38,11 @@ class Params(BaseModel):
     earlier_defaults: ClassVar[Mapping[str, Any]] = {"sampling": "exact"}
 
     frames: int = Field(10, ge=1, le=MAX_FRAMES)
+    fps: float | None = Field(None, gt=0, le=MAX_FPS)
     start: float = Field(0, ge=0)
     end: float | None = None
     sampling: Sampling = "auto"
+    segments: Literal["shots"] | None = None
     segment_seconds: float | None = Field(None, ge=0.01)
     resample: Resample | None = None
 
@@ -57,6 +59,20 @@ class Params(BaseModel):
         if self.end is not None and self.end <= self.start:
             raise ValueError(f"end ({self.end:g}) must be after start ({self.start:g})")
         return self
+
+    @model_validator(mode="after")
+    def _counted_one_way(self) -> Self:
+        if self.fps is not None and {"fps", "frames"} <= self.model_fields_set:
+            raise ValueError("give either frames or fps")
+        return self
+
+    @property
+    def frame_choice(self) -> FrameChoice:
+        return FrameChoice(**{field.name: getattr(self, field.name) for field in fields(FrameChoice)})
+
+    @property
+    def is_segmented(self) -> bool:
+        return self.frame_choice.is_segmented
 
     @property
     def picture_zoom(self) -> int:

@@ -5,7 +5,8 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from io import BytesIO
 from itertools import islice
@@ -14,16 +15,16 @@ from typing import BinaryIO
 from PIL import Image
 
 from framequeue.media import Video, open_media
+from framequeue.media.videos.segments import segments, whole_window
 from framequeue.sandbox.child import Report, answer_calls
-from framequeue.sandbox.messages import Decoded, DecodeOptions, FrameBlock, Segment, check_pixels_shown
+from framequeue.sandbox.messages import SCANNING, Decoded, DecodeOptions, FrameBlock, check_pixels_shown
 from framequeue.sandbox.remote_file import readable
 from framequeue.schema.errors import JobError, TransientError
 from framequeue.schema.media import MediaInfo, Sampling
 
 MAX_MEMORY_BYTES = 8 * 2**30  # For the bombs that no header gives away.
 THUMBNAIL_NICENESS = 10  # Jobs come first.
-MAX_SEGMENTS = 20_000
-MAX_SEGMENTS_FRAMES = 1_000_000
+REPORT_SECONDS = 0.1
 
 
 @contextmanager
@@ -47,26 +48,17 @@ def _size_shown(info: MediaInfo, options: DecodeOptions) -> tuple[int, int]:
     return round(info.width * scale), round(info.height * scale)
 
 
-def _end(video: Video, options: DecodeOptions) -> float:
-    return min(options.end or math.inf, video.info.duration or 0)
+def _now_and_then(report: Report, step: str) -> Callable[[], None]:
+    """For work that takes long and is no hang, in pieces too small to report each."""
+    last = time.monotonic()
 
+    def progress() -> None:
+        nonlocal last
+        if time.monotonic() - last > REPORT_SECONDS:
+            last = time.monotonic()
+            report(step)
 
-def _segments(video: Video, options: DecodeOptions, report: Report) -> Iterator[Segment]:
-    length, end = options.segment_seconds, _end(video, options)
-    if length is None:
-        return
-    # A last part under a millisecond is rounding, not a segment.
-    count = max(1, math.ceil((end - options.start - 1e-3) / length))
-    if count > MAX_SEGMENTS:
-        message = f"segments of {length:g} s make {count} of this video; the limit is {MAX_SEGMENTS}"
-        raise JobError("too_large", message)
-    if count * options.frames > MAX_SEGMENTS_FRAMES:
-        message = f"{count} segments of {options.frames} frames are more than the limit of {MAX_SEGMENTS_FRAMES} frames"
-        raise JobError("too_large", message)
-    starts = [round(options.start + index * length, 6) for index in range(count)]
-    for a, b in zip(starts, [*starts[1:], end], strict=True):
-        yield Segment(a, b, video.pick(options.frames, a, b, sampling=options.sampling))
-        report("choosing frames")  # For a long video this reads the whole file, which is not a hang.
+    return progress
 
 
 class FileDecoder:
@@ -85,26 +77,33 @@ class FileDecoder:
             if media.info.kind not in options.accepts:
                 message = f"this is a {media.info.kind} file, where only {' or '.join(options.accepts)} will do"
                 raise JobError("invalid_input", message.replace("a image", "an image"))
-            frames = options.frames if isinstance(media, Video) else 1
             self._size = size = _size_shown(media.info, options)
-            check_pixels_shown(memory.seek(0, os.SEEK_END) // 3 + frames * math.prod(size))
             shown_at = None if options.exact else size
             if not isinstance(media, Video):
+                self._check_room(memory, 1)
                 self._append(memory, iter([media.read(shown_at)]))
                 return Decoded(media.info, FrameBlock("image", 1, size), [])
-            times = media.pick(options.frames, options.start, options.end, sampling=options.sampling)
-            segments = list(_segments(media, options, self._report))
+            start, end, times = whole_window(media, options.choice)
+            self._check_room(memory, len(times))
+            cuts, began = options.cuts, time.perf_counter()
+            if options.choice.segments and cuts is None:
+                cuts = media.cuts(start, end, _now_and_then(self._report, SCANNING))
+            scan_seconds, parts = time.perf_counter() - began, []
+            for segment in segments(media, options.choice, cuts or ()):
+                check_pixels_shown(len(segment.frame_times) * math.prod(size))
+                parts.append(segment)
+                self._report("choosing frames")  # For a long video this reads the whole file, which is not a hang.
             self._append(memory, media.read([] if 0 in options.done else times, shown_at))
-            if segments:
-                left = (x for part, x in enumerate(segments, 1) if part not in options.done)
-                self._frames = media.read([time for x in left for time in x.frame_times], shown_at)
+            if parts:
+                left = (x for part, x in enumerate(parts, 1) if part not in options.done)
+                self._frames = media.read([moment for x in left for moment in x.frame_times], shown_at)
                 self._open = opened.pop_all()
-            shown = FrameBlock("video", len(times), size, times, (options.start, _end(media, options)))
-            return Decoded(media.info.model_copy(update={"frame_times": times}), shown, segments)
+            shown = FrameBlock("video", len(times), size, times, (start, end))
+            return Decoded(media.info.model_copy(update={"frame_times": times}), shown, parts, cuts, scan_seconds)
 
-    def next_segment(self, files: list[BinaryIO]) -> None:
+    def next_segment(self, files: list[BinaryIO], frames: int) -> None:
         with _only_job_errors(), files[0] as memory:
-            self._append(memory, islice(self._frames, self._decode_options.frames))
+            self._append(memory, islice(self._frames, frames))
 
     def close(self, files: list[BinaryIO]) -> None:
         self._frames = iter(())
@@ -127,6 +126,9 @@ class FileDecoder:
             picture.thumbnail(size)
             picture.save(jpeg := BytesIO(), "JPEG", quality=80)
             return jpeg.getvalue()
+
+    def _check_room(self, memory: BinaryIO, frames: int) -> None:
+        check_pixels_shown(memory.seek(0, os.SEEK_END) // 3 + frames * math.prod(self._size))
 
     def _append(self, memory: BinaryIO, pictures: Iterator[Image.Image]) -> None:
         with open(memory.fileno(), "ab", closefd=False) as out:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from framequeue.models.interface import InputKind, Resample
 from framequeue.schema.errors import JobError
-from framequeue.schema.media import Kind, MediaInfo, Sampling
+from framequeue.schema.media import FrameChoice, Kind, MediaInfo, Segment
 
 MAX_PIXELS_SHOWN = 2**30
+SCANNING = "finding cuts"  # The step that a decoder reports meanwhile.
 
 
 def check_pixels_shown(count: int) -> None:
@@ -26,18 +27,9 @@ class DecodeOptions:
     exact: bool  # Decode at full size, although a smaller one would look the same to the model.
     accepts: tuple[InputKind, ...]
     animate: bool  # An animation is a video, and not its first frame.
-    frames: int
-    start: float
-    end: float | None
-    sampling: Sampling
-    segment_seconds: float | None
-    done: frozenset[int]  # The parts that an earlier attempt has finished.
-
-
-class Segment(NamedTuple):
-    start: float
-    end: float
-    frame_times: list[float]
+    choice: FrameChoice
+    done: frozenset[int]  # The parts that an earlier attempt has finished,
+    cuts: list[float] | None = None  # and the cuts that it has found.
 
 
 class FrameBlock(NamedTuple):
@@ -54,3 +46,5 @@ class Decoded(NamedTuple):
     info: MediaInfo
     shown: FrameBlock
     segments: list[Segment]
+    cuts: list[float] | None = None
+    scan_seconds: float = 0  # In finding them.

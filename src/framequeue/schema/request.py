@@ -9,6 +9,7 @@ from framequeue.schema.workers import Hardware
 
 MAX_INPUTS = 256
 MAX_FRAMES = 1024
+MAX_FPS = 1000
 MAX_IMAGE_IDS = 4096
 
 Priority = Literal["live", "bulk"]

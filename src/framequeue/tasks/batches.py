@@ -153,4 +153,4 @@ def new_item(batch: str, url: str, version: str, given_params: Any, params: Para
     spec = orjson.dumps({"inputs": [{"url": url}], "params": given_params})
     if address_kind(url) != "video":
         return NewItem(id, params.batch_places(1), spec)
-    return NewItem(id, params.batch_places(params.frames) * (PIECES_IN_HAND if params.segment_seconds else 1), spec)
+    return NewItem(id, params.batch_places(params.frames) * (PIECES_IN_HAND if params.is_segmented else 1), spec)

@@ -72,8 +72,10 @@ def _check_inputs(request: JobRequest, params: Params) -> None:
         if not any(kind in params.accepts for kind in kinds):
             message = f"input {index} is {' or '.join(kinds)}; {request.task} takes {' or '.join(params.accepts)}"
             raise JobError("invalid_input", message)
-        if given.frames and (params.start or params.end or params.segment_seconds):
-            raise JobError("invalid_params", "start, end and segment_seconds need times, which ready-cut frames lack")
-    if params.segment_seconds and len(request.inputs) > 1:
-        raise JobError("invalid_params", "segment_seconds takes one input; send a job for each video")
+        if given.frames and (params.start or params.end or params.fps or params.is_segmented):
+            message = "start, end, fps, segments and segment_seconds need times, which ready-cut frames lack"
+            raise JobError("invalid_params", message)
+    if len(request.inputs) > 1 and params.is_segmented:
+        name = "segments" if params.segments else "segment_seconds"
+        raise JobError("invalid_params", f"{name} takes one input; send a job for each video")
     params.check_inputs(request.inputs)

@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 import orjson
 
 from framequeue.models import Params
-from framequeue.sandbox.messages import FrameBlock, Segment
+from framequeue.sandbox.messages import FrameBlock
 from framequeue.schema.errors import JobError, TransientError
-from framequeue.schema.media import MediaInfo
+from framequeue.schema.media import MediaInfo, Segment
 from framequeue.schema.request import Spec
 from framequeue.state.claims import Claim, Ending
 from framequeue.state.encoding import encode_failure
@@ -48,6 +48,13 @@ class Attempt:
     ended: bool = False  # Only `Room` sets it. The others read it, to stop work that nobody needs.
 
 
+class Saved(NamedTuple):
+    """What earlier attempts have left."""
+
+    results: dict[int, bytes]  # By `Piece.part`.
+    cuts: list[float] | None
+
+
 @dataclass(frozen=True, eq=False)
 class Assembly:
     """A job's result as it comes together. The reader makes it, and after that only the step loop adds to `results`."""
@@ -56,7 +63,8 @@ class Assembly:
     media: list[MediaInfo]
     segments: Sequence[Segment] = ()
     results: dict[int, bytes] = field(default_factory=dict)  # By `Piece.part`.
-    opening_seconds: float = 0  # In fetching and decoding, up to its first piece.
+    opening_seconds: float = 0  # In fetching and decoding, up to its first piece, as another attempt would have to.
+    cuts: list[float] | None = None  # If its segments are shots.
 
     @property
     def complete(self) -> bool:

@@ -5,20 +5,24 @@ from collections import defaultdict
 from contextlib import suppress
 from weakref import WeakKeyDictionary, WeakSet
 
+import orjson
+
 from framequeue.state.claims import save_pieces, saved_pieces
 from framequeue.state.connection import State
 from framequeue.state.errors import RedisError
 from framequeue.threads import ThreadGroup
-from framequeue.workers.attempt import Attempt, Piece
+from framequeue.workers.attempt import Attempt, Piece, Saved
 from framequeue.workers.group_commit import GroupCommit
 
 # Taking a video up again means fetching it again, so a turn lasts many times as long as that took.
 TURN_PER_OPENING = 10
+# The cuts are saved with the first results, as if they were a part: they take long to find, and they number the rest.
+CUTS = -1
 
 
 def _is_resumable(attempt: Attempt) -> bool:
     """Only a batch's input is known to be the same file at the next attempt."""
-    return bool(attempt.params.segment_seconds) and attempt.claim.in_batch
+    return attempt.claim.in_batch and attempt.params.is_segmented
 
 
 class Checkpoints:
@@ -30,12 +34,14 @@ class Checkpoints:
         self._pieces: GroupCommit[Piece] = GroupCommit(self._save, threads)
         self._saved: WeakKeyDictionary[Attempt, int] = WeakKeyDictionary()
         self._giving_way: WeakSet[Attempt] = WeakSet()
+        self._cuts_saved: WeakSet[Attempt] = WeakSet()
 
-    def restore(self, attempt: Attempt) -> dict[int, bytes]:
-        """Returns the results that earlier attempts have saved, and adds their timings to this one's."""
+    def restore(self, attempt: Attempt) -> Saved:
+        """Returns what earlier attempts have saved, and adds their timings to this one's."""
         results, timings = saved_pieces(self._state, attempt.claim.id) if _is_resumable(attempt) else ({}, {})
         attempt.timings.add(**timings)
-        return results
+        cuts = orjson.loads(results.pop(CUTS, b"null"))
+        return Saved(results, cuts)
 
     def add(self, piece: Piece) -> None:
         if _is_resumable(piece.attempt):
@@ -55,8 +61,11 @@ class Checkpoints:
         for assembly, pieces in by_assembly.items():
             attempt, results = assembly.attempt, {piece.part: assembly.results[piece.part] for piece in pieces}
             cost = sum(piece.places for piece in pieces if piece.part)  # The claim has paid for the first.
+            if assembly.cuts is not None and attempt not in self._cuts_saved:
+                results[CUTS] = orjson.dumps(assembly.cuts)
             with suppress(RedisError):  # They are in memory still, and the job's own commit has them all.
                 advice = self._state.run(save_pieces(attempt.claim, results, cost, attempt.timings.totals()))
+                self._cuts_saved.add(attempt)
                 turn = max(self._shortest_turn, TURN_PER_OPENING * assembly.opening_seconds)
                 if advice == "stop" or (advice == "share" and time.monotonic() - attempt.began > turn):
                     self._giving_way.add(attempt)

@@ -18,6 +18,7 @@ from framequeue.sandbox.remote_file import DecoderFile, readable
 from framequeue.storage.blobs import Blobs
 from framequeue.storage.driver import ABSENT, FileChanged
 from framequeue.storage.ranges import RangedFile
+from framequeue.workers.checkpoints import CUTS
 from tests.dispatcher.batches.conftest import SMALL, start_fleet
 from tests.support.batches import Batches, colour, colours, counts, fill, lines, manifest, rows
 from tests.support.inputs import BLUE, GREEN, MEDIA, RED, picture, video
@@ -284,3 +285,21 @@ def test_a_lost_worker_repeats_only_a_few_segments(own_site, source, out, log):
     assert len(lines(log)) <= 61 + 8
     with own_site.redis() as redis:
         assert redis.keys("fq:pieces:*") == []
+
+
+@pytest.mark.slow
+def test_another_worker_goes_on_with_the_cuts_that_the_first_one_found(own_site, source, out, log):
+    shots = [RED, GREEN, BLUE] * 10
+    (source / "film.mov").write_bytes(video([shot for shot in shots for _ in range(2)]))
+    batches = start_fleet(own_site.start_valkey())
+    batch = batches.start(source, out, params={"segments": "shots", "frames": 1, "seconds": 0.05, "log": str(log)})
+    eventually(lambda: len(lines(log)) > 15)
+    batches.worker.stop()
+    with own_site.redis() as redis:
+        (saved,) = redis.keys("fq:pieces:*")
+        assert json.loads(redis.hget(saved, CUTS)) == list(range(2, 60, 2))
+        redis.hset(saved, CUTS, json.dumps([*range(2, 58, 2), 59]))  # A second scan would not find this.
+    own_site.start("worker", "--model", "colours")
+    batches.finished(batch)
+    assert [(row["start"], row["colour"]) for row in rows(out)] == list(zip([*range(0, 58, 2), 59], shots, strict=True))
+    assert len(lines(log)) <= 31 + 8

@@ -116,7 +116,7 @@ class OutputWriter:
         origin = {DIGEST: given.digest, BATCH: self._context.lease.id}
         if duration is None:
             return [base | {"start": None, "end": None} | origin | parts.result_columns(result)]
-        if self._params.segment_seconds:
+        if self._params.is_segmented:
             return [
                 base | {"start": x.pop("start"), "end": x.pop("end")} | origin | parts.result_columns(x)
                 for x in result["segments"]

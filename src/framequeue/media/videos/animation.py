@@ -8,6 +8,8 @@ from io import BytesIO
 from itertools import accumulate
 from typing import BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from framequeue.media.boxes import read_at
@@ -108,3 +110,7 @@ class Animation:
             image = to_srgb(image, self._profile, self._tags)
             image.info = {}
             yield image if self._turn is None else image.transpose(self._turn)
+
+    def miniatures(self, start: int, size: Size, *, skim: bool) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        for tick, image in zip(self._starts, self.images_at(self._starts, size), strict=True):
+            yield tick, np.asarray(image.resize(size, Image.Resampling.BOX))

@@ -41,7 +41,7 @@ class FrameDecoder:
         self._demuxer = demuxer
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._cores = min(cores, _MOST_THREADS)
-        threads = min(_THREADS_A_CORE * cores, _MOST_THREADS) if cores > 1 else 1
+        self._threads = threads = min(_THREADS_A_CORE * cores, _MOST_THREADS) if cores > 1 else 1
         packets = demuxer.from_start()
         if (keyframe := next(packets, None)) is None:
             raise self._no_frames()
@@ -151,10 +151,23 @@ class FrameDecoder:
         if wanted:
             raise corrupt("some of its frames are missing")
 
+    def scan(self, start: int, *, skim: bool) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Frames with their ticks, from the keyframe for `start` on; to `skim` gives fewer and rougher ones.
+
+        Nothing else may be read meanwhile.
+        """
+        codec = self._codec.copy(self._threads, rough=True) if skim and self._codec.can_be_copied else self._codec
+        keyframe = self.timeline.keyframe_for(start)
+        frames = codec.scan(self.timeline.packets_from(keyframe), skim=skim and self._packets_are_frames)
+        return self._with_ticks(frames, keyframe)
+
     def _every_frame_from(self, keyframe: int) -> Iterator[tuple[int, av.VideoFrame]]:
+        return self._with_ticks(self._codec.decode(self.timeline.packets_from(keyframe)), keyframe)
+
+    def _with_ticks(self, frames: Iterator[av.VideoFrame], keyframe: int) -> Iterator[tuple[int, av.VideoFrame]]:
         untimed = self.timeline.untimed
         last = []
-        for frame in self._codec.decode(self.timeline.packets_from(keyframe)):
+        for frame in frames:
             if (tick := frame.dts if untimed else frame.pts) is not None:
                 yield tick, frame
             elif untimed:  # no packet pushed it out of the decoder, so it is among the video's last

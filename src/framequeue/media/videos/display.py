@@ -4,8 +4,10 @@ import math
 import struct
 
 import av
+import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from av.video.stream import VideoStream
+from numpy.typing import NDArray
 from PIL import Image
 
 from framequeue.media.colour import ColourTags, to_srgb
@@ -28,6 +30,7 @@ _BT2020_CONSTANT_LUMINANCE, _IPT = 10, 15
 _ACCURATE = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 # FFmpeg's bicubic filter does not alias, so it may come closer to the final size than averaged blocks may.
 _SCALING_MARGIN, _MOST_SCALE = 2, 0.7
+_SAMPLES_A_SIDE = 5  # of each pixel of a miniature
 
 
 class Display:
@@ -44,7 +47,7 @@ class Display:
         width = max(1, round((right - left) * stretch))
         left = min(round(left * stretch), self._stored_size[0] - width)
         self._box = (left, top, left + width, bottom)
-        self._reformatter = VideoReformatter()
+        self._reformatter, self._grid_reformatter = VideoReformatter(), VideoReformatter()
         self.size = turned((width, bottom - top), self._turn)
 
     def show(self, frame: av.VideoFrame, shown_at: Size | None) -> Image.Image:
@@ -67,6 +70,17 @@ class Display:
             image = reduced(image, least_stored_size(shown_at, self._turn))
         image = to_srgb(image, tags=ColourTags(frame.color_primaries, frame.color_trc))
         return image if self._turn is None else image.transpose(self._turn)
+
+    def miniature(self, frame: av.VideoFrame, size: Size) -> NDArray[np.uint8]:
+        """Only for comparing frames: RGB, but not cropped, turned or true in colour."""
+        # Averaging every pixel would take a third as long as decoding, so a grid of them is picked first.
+        width, height = min(frame.width, size[0] * _SAMPLES_A_SIDE), min(frame.height, size[1] * _SAMPLES_A_SIDE)
+        grid = self._grid_reformatter.reformat(
+            frame, width, height, "yuv420p", _substitute_matrix(frame), interpolation=Interpolation.POINT, threads=1
+        )
+        averaged = Interpolation.AREA | _ACCURATE
+        small = self._reformatter.reformat(grid, *size, "rgb24", Colorspace.ITU601, interpolation=averaged, threads=1)
+        return np.asarray(small.to_ndarray(), np.uint8)
 
     def _scaled_size(self, shown_at: Size) -> Size | None:
         """A size to convert the colours at, if that saves enough to pay for the scaling."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,12 +13,12 @@ from framequeue.inputs.sources import Sources
 from framequeue.models.interface import ImageIds, evenly
 from framequeue.sandbox.child import Child, shared_memory
 from framequeue.sandbox.decoder_pool import DecoderPool
-from framequeue.sandbox.messages import Decoded, DecodeOptions, FrameBlock, Segment
+from framequeue.sandbox.messages import SCANNING, Decoded, DecodeOptions, FrameBlock
 from framequeue.sandbox.remote_file import DecoderFile
 from framequeue.schema.errors import JobError
-from framequeue.schema.media import MediaInfo
+from framequeue.schema.media import MediaInfo, Segment
 from framequeue.schema.request import MAX_FRAMES, Input
-from framequeue.workers.attempt import Assembly, Attempt, Piece, count_rows
+from framequeue.workers.attempt import Assembly, Attempt, Piece, Saved, count_rows
 from framequeue.workers.messages import LoadedModel, ModelInput
 from framequeue.workers.reading.parallel_decode import decode_in_parallel
 
@@ -33,7 +33,8 @@ class ReadInput(NamedTuple):
     given: ModelInput
     segments: Sequence[Segment] = ()
     decode_segment: Callable[..., Any] | None = None  # Calls the decoder that still has the video open.
-    seconds: float = 0  # In fetching and decoding so far.
+    seconds: float = 0  # In fetching and decoding so far, but for finding the cuts.
+    cuts: list[float] | None = None
 
 
 @contextmanager
@@ -50,6 +51,10 @@ def _check_result_size(assembly: Assembly) -> None:
     if each * count > MAX_SEGMENTS_BYTES:
         found = f"{count} segments with {each} bytes of results each are over the limit of {MAX_SEGMENTS_BYTES} bytes"
         raise JobError("too_large", f"{found}; use longer segments or fewer labels, or split the job by start and end")
+
+
+def _no_longer_ours() -> JobError:
+    return JobError("canceled", "the job is no longer this worker's")
 
 
 def _literal(given: Input) -> ReadInput:
@@ -72,7 +77,7 @@ def _segment_pieces(whole: Piece, video: ReadInput, saved: Container[int]) -> It
             assert video.decode_segment and isinstance(video.given, FrameBlock)
             frames = video.given._replace(frames=len(times), times=times, span=(start, end))
             piece = Piece(whole.assembly, [frames], memory := shared_memory(), threading.Event(), part)
-            video.decode_segment(files=[memory])
+            video.decode_segment(len(times), files=[memory])
             yield piece
 
 
@@ -89,7 +94,7 @@ class Reader:
         self._at_once = min(FILES_A_DECODER * self._decoders.size, MOST_FILES)
 
     @contextmanager
-    def read(self, attempt: Attempt, saved: dict[int, bytes]) -> Iterator[tuple[Assembly, Iterator[Piece]]]:
+    def read(self, attempt: Attempt, saved: Saved) -> Iterator[tuple[Assembly, Iterator[Piece]]]:
         """Decodes the job's inputs. Yields its assembly, and its pieces whose results are not among the `saved`.
 
         A video's segments are decoded as they are asked for.
@@ -100,12 +105,12 @@ class Reader:
                 inputs = self._read_inputs(attempt, self._decode_options(attempt, saved), held, memory)
                 on_error.pop_all()
             last = inputs[-1]  # A job with segments has one input.
-            results = {part: result for part, result in saved.items() if part <= len(last.segments)}
-            assembly = Assembly(attempt, [read.info for read in inputs], last.segments, results, last.seconds)
+            results = {part: result for part, result in saved.results.items() if part <= len(last.segments)}
+            assembly = Assembly(attempt, [x.info for x in inputs], last.segments, results, last.seconds, last.cuts)
             whole = Piece(assembly, [read.given for read in inputs], memory, threading.Event())
-            if 0 in saved:
+            if 0 in results:
                 whole.release()
-            yield assembly, chain([] if 0 in saved else [whole], _segment_pieces(whole, last, saved))
+            yield assembly, chain([] if 0 in saved.results else [whole], _segment_pieces(whole, last, saved.results))
 
     def _read_inputs(
         self, attempt: Attempt, options: DecodeOptions, held: ExitStack, memory: BinaryIO
@@ -113,7 +118,8 @@ class Reader:
         """`held` keeps a decoder that has segments to come."""
         inputs, done, rows = attempt.spec.inputs, list[ReadInput](), 0
         # What is decoded ahead is no more than a job may have.
-        most_frames = max(len(given.frames or ()) or attempt.params.frames for given in inputs)
+        a_video = MAX_FRAMES if attempt.params.fps else attempt.params.frames
+        most_frames = max(len(given.frames or ()) or a_video for given in inputs)
         reads = [partial(self._read_input, attempt, given, options, held) for given in inputs]
         with closing(decode_in_parallel(reads, memory, min(self._at_once, MAX_FRAMES // most_frames))) as decoded:
             for index, given in enumerate(inputs):
@@ -147,7 +153,7 @@ class Reader:
                     next(decoded)
         return ReadInput(info.model_copy(update={"kind": "video"}), FrameBlock("video", len(urls), first.size))
 
-    def _decode_options(self, attempt: Attempt, saved: Iterable[int]) -> DecodeOptions:
+    def _decode_options(self, attempt: Attempt, saved: Saved) -> DecodeOptions:
         params = attempt.params
         return DecodeOptions(
             size=self._model.size,
@@ -157,19 +163,16 @@ class Reader:
             exact=self._exact,
             accepts=params.accepts,
             animate="video" in params.accepts and not (params.takes_videos_singly and len(attempt.spec.inputs) > 1),
-            frames=params.frames,
-            start=params.start,
-            end=params.end,
-            sampling=params.sampling,
-            segment_seconds=params.segment_seconds,
-            done=frozenset(saved),
+            choice=params.frame_choice,
+            done=frozenset(saved.results),
+            cuts=saved.cuts,
         )
 
     def _read_file(
         self, attempt: Attempt, url: str, options: DecodeOptions, held: ExitStack, memory: BinaryIO
     ) -> ReadInput:
         if attempt.ended:
-            raise JobError("canceled", "the job is no longer this worker's")
+            raise _no_longer_ours()
         began, claim, waiting = time.perf_counter(), attempt.claim, partial(self._waiting, attempt)
         with ExitStack() as borrowed:
             with waiting():
@@ -185,15 +188,21 @@ class Reader:
                 return ReadInput(decoded.info, decoded.shown)
             borrowed.callback(lambda: decoder.alive and decoder.call("close", silence=self._timeout))
             held.enter_context(borrowed.pop_all())
-            seconds = fetched + time.perf_counter() - began
-            return ReadInput(decoded.info, decoded.shown, decoded.segments, partial(call, "next_segment"), seconds)
+            seconds = fetched + time.perf_counter() - began - decoded.scan_seconds
+            next_segment = partial(call, "next_segment")
+            return ReadInput(decoded.info, decoded.shown, decoded.segments, next_segment, seconds, decoded.cuts)
 
     def _call(
         self, attempt: Attempt, decoder: Child, source: DecoderFile, method: str, *arguments: Any, files: list[BinaryIO]
     ) -> Any:
+        def stop_needless_scan(step: str) -> None:
+            if step == SCANNING and attempt.ended:
+                decoder.close()
+                raise _no_longer_ours()
+
         began = time.perf_counter()
         try:
-            return decoder.call(method, *arguments, files=files, silence=self._timeout)
+            return decoder.call(method, *arguments, files=files, silence=self._timeout, report=stop_needless_scan)
         finally:
             fetching = source.fetch_seconds()
             attempt.timings.add(fetch=fetching, decode=time.perf_counter() - began - fetching)

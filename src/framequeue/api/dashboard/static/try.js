@@ -38,7 +38,7 @@ export async function tryModel({ signal }) {
   const task = h("select", { onchange: chooseTask }, options(tasks));
   const model = h("select");
   const fields = h("div.stack");
-  const more = h("textarea", { rows: 2, placeholder: '{"segment_seconds": 5}', spellcheck: "false" });
+  const more = h("textarea", { rows: 2, placeholder: '{"segments": "shots"}', spellcheck: "false" });
   const drop = dropZone("Drop, paste or choose a picture or a video", { multiple: true, signal });
   const outcome = h("div", empty("The result will appear here."));
   let running = new AbortController();

@@ -1,0 +1,1 @@
+"""Finding where one shot of a video ends and the next begins."""
