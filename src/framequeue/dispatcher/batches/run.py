@@ -30,7 +30,7 @@ REUSED_AT_ONCE = 256  # Each may be a long video's rows, which are all in memory
 
 def run(context: Context, params: Params) -> BatchStatus:
     """Returns the status that it stopped for, which is `running` if the dispatcher is leaving."""
-    sources, owner, segmented = context.sources(), context.record.plan.owner, bool(params.segment_seconds)
+    sources, owner, segmented = context.sources(), context.record.plan.owner, params.is_segmented
     # The source comes first, so that a list that cannot be read costs the output nothing.
     with (
         closing(Listing(context)) as listing,
@@ -147,7 +147,7 @@ def _to_compute(context: Context, inventory: Inventory, params: Params) -> Itera
     """The inputs that a real run would not reuse. Only a file of the size of one that has rows is read."""
     sources, owner, sizes = context.sources(), context.record.plan.owner, inventory.written_sizes()
     reuser = Reuser(inventory, sources, owner=owner)
-    with closing(Digester(sources, owner=owner, segmented=bool(params.segment_seconds))) as digester:
+    with closing(Digester(sources, owner=owner, segmented=params.is_segmented)) as digester:
         while context.going and (inputs := inventory.next_inputs(context.settings.batch_window)):
             for_digests = [given for given in inputs if given.size in sizes or given.uri.startswith("s3:")]
             yield from set(inputs).difference(for_digests)
