@@ -120,6 +120,7 @@ class ChatRequest(Strict):
     no_repeat_ngram_size: int | None = None
     max_tiles: int | None = None
     frames: int | None = None
+    fps: float | None = None
     start: float | None = None
     end: float | None = None
     sampling: str | None = None
