@@ -97,14 +97,6 @@ def test_a_reduced_frame_resizes_to_the_same_picture():
     data = encoded(frames=[texture((1280, 720))], prepare=lambda stream: stream.set_display_rotation(90))
     full, reduced = first_frame(data), first_frame(data, (64, 96))
     assert full.size == (720, 1280)
-    assert reduced.size == (128, 228)
-    # FFmpeg's quick conversions, with scaling and without, round differently by about a level.
-    assert difference(full.resize((64, 96)), reduced.resize((64, 96))) < 1.5
-    assert first_frame(data, (320, 320)).size == full.size
-
-
-@pytest.mark.parametrize("pixels", ["yuv420p", "yuvj420p", "yuv420p10le", "yuv444p"])
-@pytest.mark.parametrize("colorspace", [1, 6])
-def test_a_reduced_frame_keeps_its_colours(pixels, colorspace):
-    data = encoded(frames=[card(5, (640, 384))], pix_fmt=pixels, colorspace=colorspace)
-    assert np.abs(patches_of(first_frame(data, (40, 24))) - patches_of(first_frame(data))).max() <= 3
+    assert reduced.size == (240, 427)
+    assert difference(full.resize((64, 96)), reduced.resize((64, 96))) < 1
+    assert first_frame(data, (224, 224)).size == full.size

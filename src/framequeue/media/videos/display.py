@@ -1,6 +1,5 @@
 """Turn a decoded frame into the picture that a player shows."""
 
-import math
 import struct
 
 import av
@@ -28,8 +27,6 @@ _TURNS = {
 _KNOWN_MATRICES = (0, 1, 4, 5, 6, 7, 9)
 _BT2020_CONSTANT_LUMINANCE, _IPT = 10, 15
 _ACCURATE = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-# FFmpeg's bicubic filter does not alias, so it may come closer to the final size than averaged blocks may.
-_SCALING_MARGIN, _MOST_SCALE = 2, 0.7
 _SAMPLES_A_SIDE = 5  # of each pixel of a miniature
 
 
@@ -54,17 +51,18 @@ class Display:
         components = frame.format.components
         # Plain 8-bit video takes FFmpeg's default conversion: ten times as fast, and what other readers give.
         is_plain = components[0].bits <= 8 and (frame.width, frame.height) == self._stored_size
-        size, interpolation = self._stored_size, None if is_plain else Interpolation.BILINEAR | _ACCURATE
-        has_alpha, is_cropped = any(part.is_alpha for part in components), self._box != (0, 0, *size)
-        if shown_at and not (has_alpha or is_cropped) and (smaller := self._scaled_size(shown_at)):
-            size, interpolation = smaller, Interpolation.BICUBIC | (0 if is_plain else _ACCURATE)
         plane = self._reformatter.reformat(
-            frame, *size, "rgba", src_colorspace=_substitute_matrix(frame), interpolation=interpolation, threads=1
+            frame,
+            *self._stored_size,
+            "rgba",
+            src_colorspace=_substitute_matrix(frame),
+            interpolation=None if is_plain else Interpolation.BILINEAR | _ACCURATE,
+            threads=1,
         ).planes[0]
-        mode, layout = ("RGBA", "RGBA") if has_alpha else ("RGB", "RGBX")
+        mode, layout = ("RGBA", "RGBA") if any(part.is_alpha for part in components) else ("RGB", "RGBX")
         rows = (layout, abs(plane.line_size), -1 if plane.line_size < 0 else 1)
-        image = Image.frombytes(mode, size, memoryview(plane), "raw", *rows)
-        if is_cropped:
+        image = Image.frombytes(mode, self._stored_size, memoryview(plane), "raw", *rows)
+        if self._box != (0, 0, *image.size):
             image = image.crop(self._box)
         if shown_at:
             image = reduced(image, least_stored_size(shown_at, self._turn))
@@ -81,12 +79,6 @@ class Display:
         averaged = Interpolation.AREA | _ACCURATE
         small = self._reformatter.reformat(grid, *size, "rgb24", Colorspace.ITU601, interpolation=averaged, threads=1)
         return np.asarray(small.to_ndarray(), np.uint8)
-
-    def _scaled_size(self, shown_at: Size) -> Size | None:
-        """A size to convert the colours at, if that saves enough to pay for the scaling."""
-        (width, height), (least_width, least_height) = self._stored_size, turned(shown_at, self._turn)
-        scale = _SCALING_MARGIN * max(least_width / width, least_height / height)
-        return (2 * math.ceil(width * scale / 2), math.ceil(height * scale)) if scale < _MOST_SCALE else None
 
 
 def _shown_part(frame: av.VideoFrame, stream: VideoStream) -> tuple[int, int, int, int]:
