@@ -129,6 +129,7 @@ def test_batches_go_on_with_the_defaults_that_they_began_with(old, api, site):
     assert frames_seen(done) == {AUTO}
 
 
+@pytest.mark.slow
 def test_a_job_that_a_batch_had_queued_keeps_its_defaults(old, api, site):
     """With no dispatcher, which could queue it anew."""
     item = next(key for key, stored in old["redis"].items() if "0000.png" in stored.get("hash", {}).get("spec", ""))

@@ -11,7 +11,8 @@ from PIL import Image
 
 from framequeue.media.geometry import Size
 from framequeue.media.refusals import refusing_bad_content
-from framequeue.media.shots.detector import CONTEXT_SECONDS, Cut, find_cuts
+from framequeue.media.shots.detector import CONTEXT_SECONDS, find_cuts
+from framequeue.media.shots.marks import Cut
 from framequeue.media.shots.sketch import SKETCH_SIZE, Sketch
 from framequeue.media.videos.timeline import Timeline
 from framequeue.schema.errors import JobError
