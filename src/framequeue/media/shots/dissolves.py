@@ -7,9 +7,9 @@ from framequeue.media.shots.marks import Cut, MarkedFrame, windows
 from framequeue.media.shots.sketch import Floats, Sketch, camera_move, correlation, difference_beyond_motion, length
 
 _DISSOLVE_REACHES = (0.07, 0.15, 0.28, 0.45, 0.7, 1.2)  # Seconds from the middle to those two.
-_MIXED_CONTRAST, _PLAINLY_MIXED = 0.98, 0.94  # of theirs, at most: two scenes partly cancel out
+_MIXED_CONTRAST, _PLAINLY_MIXED = 0.96, 0.94  # of theirs, at most: two scenes partly cancel out
 _LEVELS_HALFWAY, _EDGES_HALFWAY = 0.6, 0.4
-_RELATED, _OTHER_SCENE = 0.65, 0.35  # A correlation, and a difference beyond motion.
+_RELATED, _OTHER_SCENE = 0.65, 0.4  # A correlation, and a difference beyond motion.
 _LEAST_SECONDS_APART = 0.4
 
 
