@@ -90,6 +90,8 @@ class Settings(BaseSettings):
     @classmethod
     def _escape_password(cls, url: str) -> str:
         """Parsers end a password at a slash, and then quote its first part in their errors, as a host or a port."""
+        if re.match(r"[\w+-]*sentinel[\w+-]*://", url):
+            raise ValueError("Sentinel is not supported; give a redis:// address that always leads to the primary")
         if not url.startswith("unix://") and not REDIS_URL.fullmatch(url):
             scheme, _, rest = url.partition("://")
             login, at, place = rest.rpartition("@")

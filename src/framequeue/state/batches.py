@@ -161,6 +161,7 @@ class Lease:
     token: str
     status: BatchStatus = "running"  # As of the last call.
     received: int = 0  # How many of its ended items have been collected.
+    exchanges: int = 0  # How often it has fed or collected items.
 
     @classmethod
     def claim(cls, state: State) -> "Lease | None":
@@ -170,11 +171,12 @@ class Lease:
         return cls(state, id, token) if id else None
 
     def _run(self, name: str, **arguments: Any) -> Any:
-        reply = self.state.run(Operation(f"batches.{name}", as_is, **arguments, id=self.id, token=self.token))
+        arguments |= {"id": self.id, "token": self.token, "exchanges": self.exchanges}
+        reply = self.state.run(Operation(f"batches.{name}", as_is, **arguments))
         if not reply:
             raise LeaseLost
         if name != "renew_batch":  # That comes from another thread, and may be older news.
-            self.status = reply["status"]
+            self.status, self.exchanges = reply["status"], reply["exchanges"]
         return reply.get("answer")
 
     def renew(self, progress: Progress) -> None:

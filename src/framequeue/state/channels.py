@@ -60,18 +60,25 @@ class Subscriber:
         return self.listening(f"fq:draft:{id}", lambda draft: draft and hear(*draft.decode().split(" ", 1)))
 
     async def run(self) -> None:
-        """Until it is cancelled. It connects again after an outage."""
+        """Until it is cancelled. It connects again after an outage or a failover."""
         while True:
             client = redis.asyncio.Redis.from_url(
-                self._url, retry=redis.asyncio.retry.Retry(NoBackoff(), 0), **TIMEOUTS
+                self._url, single_connection_client=True, retry=redis.asyncio.retry.Retry(NoBackoff(), 0), **TIMEOUTS
             )
             try:
                 async with client, client.pubsub() as channels, asyncio.TaskGroup() as tasks:
                     await cast(Any, channels).connect()
                     tasks.create_task(self._read(channels))
                     tasks.create_task(self._write(channels))
+                    tasks.create_task(self._watch_role(client))
             except* RedisError:
                 await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _watch_role(self, client: Any) -> None:
+        """A former primary goes on serving subscribers, with no word of the change. `client` connected just before."""
+        while (await client.info("replication")).get("role", "master") == "master":
+            await asyncio.sleep(QUIET_SECONDS)
+        raise redis.ReadOnlyError("Redis has become a replica")
 
     async def _read(self, channels: Any) -> None:
         while True:

@@ -14,7 +14,7 @@ from redis.retry import Retry
 from framequeue.schema.errors import SetupError
 from framequeue.settings import Settings
 from framequeue.state.errors import RedisError, UnsafeRedis
-from framequeue.state.redis_checks import find_problem
+from framequeue.state.redis_checks import DEMOTED, find_problem
 from framequeue.state.script import Operation, Reply, script_text
 
 SOCKET_TIMEOUT = 5
@@ -34,8 +34,8 @@ class State:
     def __init__(self, settings: Settings) -> None:
         self.url = settings.redis_url
         self._may_forget = settings.redis_may_forget
-        # One more try covers a connection gone stale.
-        retry = (NoBackoff(), 1, (redis.ConnectionError,))
+        # One more try, on a new connection, covers one that has gone stale or leads to a former primary.
+        retry = (NoBackoff(), 1, (redis.ConnectionError, *DEMOTED))
         self.client: Any = redis.Redis.from_url(self.url, retry=Retry(*retry), **TIMEOUTS)
         self.async_client: Any = redis.asyncio.Redis.from_url(
             self.url, retry=redis.asyncio.retry.Retry(*retry), **TIMEOUTS
@@ -58,7 +58,12 @@ class State:
     def run(self, operation: Operation[Reply]) -> Reply:
         if not self._is_checked:
             self._check()
-        return operation.decode(self._scripts[operation.is_admission](args=operation.encoded))
+        try:
+            return operation.decode(self._scripts[operation.is_admission](args=operation.encoded))
+        except redis.TimeoutError:
+            # If its host has vanished, each idle connection would cost another call the whole timeout.
+            self.client.connection_pool.disconnect(inuse_connections=False)
+            raise
 
     async def run_async(self, operation: Operation[Reply]) -> Reply:
         """When a call times out, those that wait for a connection fail with it, and do not each wait as long again."""
@@ -72,6 +77,7 @@ class State:
                 reply = await self._async_scripts[operation.is_admission](args=operation.encoded)
             except redis.TimeoutError:
                 self._timed_out_at = time.monotonic()
+                await self.async_client.connection_pool.disconnect(inuse_connections=False)
                 raise
         return operation.decode(reply)
 

@@ -1,5 +1,6 @@
 """The Celery app. Its one task, `drain`, carries no job: it only wakes a worker of one model."""
 
+import socket
 import ssl
 
 from celery import Celery
@@ -8,6 +9,8 @@ from framequeue.settings import Settings
 from framequeue.state.connection import SOCKET_TIMEOUT
 
 DRAIN = "framequeue.drain"
+# Celery waits for a wake-up with no timeout, and by default the kernel takes two hours to notice a host that has gone.
+KEEPALIVE = {"TCP_KEEPIDLE": SOCKET_TIMEOUT, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5}
 
 
 def queue_name(model: str) -> str:
@@ -26,12 +29,14 @@ def celery_app(settings: Settings) -> Celery:
         broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if url.startswith("rediss://") else None,
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
+        broker_channel_error_retry=True,  # Or a worker exits when its Redis becomes a replica.
         broker_transport_options={
             # Celery need not redeliver anything, and with this on it exits when Redis restarts under a task.
             "ack_emulation": False,
             "socket_timeout": SOCKET_TIMEOUT,
             "socket_connect_timeout": SOCKET_TIMEOUT,
             "socket_keepalive": not url.startswith("redis+socket"),
+            "socket_keepalive_options": {getattr(socket, x): y for x, y in KEEPALIVE.items() if hasattr(socket, x)},
             "max_retries": 0,
         },
         task_ignore_result=True,

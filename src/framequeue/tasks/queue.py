@@ -47,9 +47,17 @@ class Queue:
     def wake(self, queues: Iterable[str]) -> None:
         for queue in queues:
             try:
-                self.celery.send_task(DRAIN, queue=queue_name(queue), ignore_result=True)
+                self._send_wake_up(queue)
             except Exception as error:  # The job is safe already, and the callers' threads must go on.
                 log.warning("could not wake a worker of %s; the next sweep will: %s", queue, error)
+
+    def _send_wake_up(self, queue: str) -> None:
+        with self.celery.producer_or_acquire() as producer:
+            try:
+                self.celery.send_task(DRAIN, queue=queue_name(queue), ignore_result=True, producer=producer)
+            except Exception:
+                producer.connection.collect()  # Celery would keep a connection to a former primary for good.
+                raise
 
     def sources_for(self, key: Key, user: str) -> Sources:
         """What a key may name in a job or a batch. The uploads that it names stay for as long as that does."""

@@ -164,7 +164,7 @@ function operations.claim_batch(args)
   if not id then return end
   if batch_fields(id, 'token') then call('HSET', batch(id), 'interrupted', 1) end
   call('ZADD', 'fq:batches:leases', now + LEASE, id)
-  call('HSET', batch(id), 'token', args.token, 'alive', now)
+  call('HSET', batch(id), 'token', args.token, 'alive', now, 'exchanges', 0)
   return keep_reply(args.token, id)
 end
 
@@ -177,12 +177,22 @@ end
 
 -- For what only the batch's dispatcher may do. A stale token gets nothing; the right one gets the `answer`, and the
 -- batch's `status` afterwards.
+--
+-- Both sides count their `exchanges` of items. If Redis is behind, a failover has lost items that the dispatcher would
+-- wait for without end, so the batch is taken anew.
 local function under_lease(operate)
   return function(args)
-    local status, holder = batch_fields(args.id, 'status', 'token')
+    local id = args.id
+    local status, holder, exchanges = batch_fields(id, 'status', 'token', 'exchanges')
     if holder ~= args.token then return end
-    local answer = operate(args.id, args, status)
-    return {status = batch_fields(args.id, 'status'), answer = answer}
+    if tonumber(exchanges or 0) < args.exchanges then
+      call('HDEL', batch(id), 'token')
+      call('ZREM', 'fq:batches:leases', id)
+      return call_dispatcher(id)
+    end
+    local answer = operate(id, args, status)
+    status, exchanges = batch_fields(id, 'status', 'exchanges')
+    return {status = status, exchanges = tonumber(exchanges or 0), answer = answer}
   end
 end
 
@@ -220,6 +230,7 @@ operations.feed_items = under_lease(function(id, args)
       queues.add(item.id)
     end
   end
+  call('HSET', batch(id), 'exchanges', args.exchanges + 1)
   return queues.asleep({model})
 end)
 
@@ -237,6 +248,7 @@ operations.collect_items = under_lease(function(id, args)
     local record = read_fields(job(item), item, ENDED_ITEM)
     if record.status ~= 'queued' and record.status ~= 'running' then found[#found + 1] = record end
   end
+  if entries[1] then call('HSET', batch(id), 'exchanges', args.exchanges + 1) end
   return {received = dropped + #entries, items = found}
 end)
 
