@@ -5,12 +5,12 @@ import pytest
 
 from tests.support.inputs import Gate
 from tests.support.s3_servers import S3Server
-from tests.support.servers import Site
+from tests.support.servers import NO_AWS, Site
 
 os.environ["GOMP_SPINCOUNT"] = "1000"  # As in a worker: torch's idle threads would take the other lane's core.
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-for name in [name for name in os.environ if name.startswith("FRAMEQUEUE_")]:
-    del os.environ[name]  # The tests must never reach a developer's own service.
+for name in [name for name in os.environ if name.startswith(("FRAMEQUEUE_", "AWS_"))]:
+    del os.environ[name]  # The tests must never reach a developer's own service or account.
+os.environ |= NO_AWS
 
 pytest_plugins = ["tests.support.usage"]
 

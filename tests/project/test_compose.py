@@ -14,6 +14,8 @@ from dotenv import dotenv_values
 from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
+from framequeue.settings import Settings
+from framequeue.storage.s3_connection import Server
 from tests.support.batches import BATCH_CATALOG, Batches, counts
 from tests.support.composed import ROOT, Composed, compose_config, services
 from tests.support.inputs import GREEN, RED, picture
@@ -40,6 +42,7 @@ def stack(tmp_path_factory):
         with (project / ".env").open("a") as file:
             file.write(f"CATALOG={BATCH_CATALOG.name}\nCPU_MODEL=colours\nFRAMEQUEUE_ALLOW_NETWORKS=127.0.0.1/32\n")
             file.write("FRAMEQUEUE_LEASE_SECONDS=4\nFRAMEQUEUE_RETRY_SECONDS=0.2\n")
+            file.write("FRAMEQUEUE_INPUT_S3_REGION=\n")  # The tests' buckets are in the bundled store.
             file.write("SEAWEEDFS_MAY_FORGET=true\n")  # The tests' folder may be on any file system.
         stack = Composed(site, project)
         stack.up()
@@ -144,6 +147,14 @@ def test_every_service_is_pinned_checked_and_unprivileged(stack):
     published = {name: [port["host_ip"] for port in x["ports"]] for name, x in every.items() if "ports" in x}
     assert published == {"api": ["127.0.0.1"], "seaweedfs": ["127.0.0.1"]}
     assert [name for name, service in every.items() if service["environment"].get("FRAMEQUEUE_KEY")] == ["api"]
+
+
+def test_by_default_inputs_are_on_aws_and_not_in_the_bundled_store(site):
+    init(site)
+    variables = services(site.folder)["worker"]["environment"]
+    settings = Settings(**{x.removeprefix("FRAMEQUEUE_").lower(): y for x, y in variables.items() if "_S3_" in x})
+    inputs = Server.of_inputs(settings)
+    assert (inputs.endpoint, inputs.access_key) == (None, None) and Server.of_store(settings).endpoint
 
 
 def test_there_is_no_default_password(tmp_path):

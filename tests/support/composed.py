@@ -15,7 +15,7 @@ from pathlib import Path
 
 from framequeue.local.programs import conda_program
 from framequeue.processes import python_command
-from tests.support.servers import CACHE, eventually
+from tests.support.servers import CACHE, NO_AWS, eventually
 
 ROOT = Path(__file__).parents[2]
 GRPC_OFFSET = 10_000  # SeaweedFS also listens this far above each of its ports.
@@ -98,7 +98,7 @@ class Composed:
     def _environment(self, name):
         given = {x: self._outside(name, value) for x, value in self.services[name]["environment"].items()}
         host = {"PATH": self._path(name), "PYTHONPATH": os.pathsep.join(sys.path), "HOME": str(self._project / name)}
-        return host | {"AWS_EC2_METADATA_DISABLED": "true"} | given
+        return host | NO_AWS | given
 
     def _outside(self, name, text):
         home = self._project / name

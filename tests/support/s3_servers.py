@@ -17,7 +17,7 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 class S3Server:
-    def __init__(self, site, kind, bucket, variables=None):
+    def __init__(self, site, kind, bucket, variables=None, region="us-east-1"):
         self._variables = variables or {}
         self.access_key, self.secret_key, self.port = f"{kind}-user", f"{kind}-password", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -27,7 +27,7 @@ class S3Server:
         self.client = boto3.client(
             "s3",
             endpoint_url=self.url,
-            region_name="us-east-1",
+            region_name=region,
             aws_access_key_id=self.access_key,
             aws_secret_access_key=self.secret_key,
             config=Config(retries={"total_max_attempts": 1}),

@@ -1,5 +1,6 @@
 """Real processes for tests and benchmarks: Valkey, and framequeue's own roles. All listen on loopback only."""
 
+import atexit
 import json
 import os
 import socket
@@ -20,6 +21,11 @@ from framequeue.settings import Settings
 
 CATALOG = Path(__file__).with_name("catalog.toml")
 CACHE = Settings().cache
+# With these, boto3 finds no credentials, and a request with no endpoint of its own ends at a port that we keep closed.
+(_closed := socket.socket()).bind(("127.0.0.1", 0))
+atexit.register(_closed.close)
+NO_AWS = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{_closed.getsockname()[1]}"}
+NO_AWS |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull)
 
 
 def free_port():
@@ -111,7 +117,7 @@ class Site:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FRAMEQUEUE_")}
         ours = {f"FRAMEQUEUE_{name.upper()}": str(value) for name, value in self.values.items()}
         path = os.pathsep.join(filter(None, [str(CATALOG.parent), os.getenv("PYTHONPATH")]))
-        return inherited | ours | {"AWS_EC2_METADATA_DISABLED": "true", "PYTHONPATH": path}
+        return NO_AWS | inherited | ours | {"PYTHONPATH": path}
 
     def start_valkey(self):
         self.valkey = Valkey(self.folder / "valkey", CACHE)

@@ -17,10 +17,13 @@ from framequeue.api import openai_errors as openai
 from framequeue.schema.addresses import without_secrets_in
 from framequeue.schema.errors import JobError, TransientError
 from framequeue.state.errors import RedisError
+from framequeue.storage.driver import NoCredentials
 
 log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
+# SNS can send a key only as the password of Basic, and only once it has been asked for that.
+S3_EVENTS = "/v1/events/s3"
 STATUS_BY_CODE = {
     "malformed_request": 400,
     "unauthorized": 401,
@@ -80,8 +83,11 @@ def _respond(scope: Scope, status: int, code: str, detail: str, headers: Mapping
 
 
 def problem(scope: Scope, error: JobError) -> Response:
-    status = 503 if isinstance(error, TransientError) else STATUS_BY_CODE.get(error.code, 422)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}.get(status)
+    # A caller who waits is told at once that there are no credentials: most often none are coming.
+    will_pass = isinstance(error, TransientError) and not isinstance(error, NoCredentials)
+    status = 503 if will_pass else STATUS_BY_CODE.get(error.code, 422)
+    challenge = 'Basic realm="framequeue", Bearer' if scope["path"] == S3_EVENTS else "Bearer"
+    headers = {401: {"WWW-Authenticate": challenge}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}.get(status)
     return _respond(scope, status, error.code, error.message, headers)
 
 

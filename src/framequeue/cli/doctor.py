@@ -9,9 +9,10 @@ from contextlib import closing
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from framequeue.catalog import BUILT_IN, Entry, load_catalog
+from framequeue.cli.finding import Finding
 from framequeue.client.connection import Connection, Location, given_location
 from framequeue.client.local import running
 from framequeue.schema.addresses import file_path, scheme
@@ -28,19 +29,16 @@ OVERDUE_SECONDS = 60
 FULL_SHARE = 0.9
 
 
-class Finding(NamedTuple):
-    level: Literal["ok", "note", "fault"]
-    area: str
-    text: str
-    advice: str = ""
-
-
-def examine(settings: Settings) -> Iterator[Finding]:
+def examine(settings: Settings, out: str | None = None) -> Iterator[Finding]:
     """With a URL it is that service; with a Redis address, a host of a fleet; with neither, this machine's `serve`."""
     yield from _variables()
     in_fleet = "redis_url" in settings.model_fields_set
     if in_fleet or not settings.url:
         yield from _host(settings, in_fleet)
+    if out:
+        from framequeue.cli.doctor_s3 import examine_output
+
+        yield from examine_output(settings, out)
     if settings.url:
         yield from _service(given_location(settings.url), settings)
     elif not in_fleet and (notice := running(settings.data)):
@@ -116,6 +114,9 @@ def _redis(settings: Settings) -> Iterator[Finding]:
         yield Finding("fault", "redis", f"it uses {byte_size(used)} of {byte_size(limit)}", advice)
     else:
         yield Finding("ok", "redis", f"it answers, and uses {byte_size(used)}")
+    if settings.redis_may_forget and not state.has_second_copy():
+        advice = "set `appendonly yes`, or give it a replica with automatic failover"
+        yield Finding("note", "redis", "it has no log and no replica, so a restart loses all jobs and keys", advice)
     if not settings.url:
         yield from _workers(overview.workers, overview.queues, starts_workers=False)
         yield from _webhooks(lag)
@@ -136,7 +137,7 @@ def _storage(settings: Settings) -> Iterator[Finding]:
     except (JobError, SetupError, OSError, ValueError) as error:
         advice = "choose a folder that you may write to, in FRAMEQUEUE_DATA or FRAMEQUEUE_STORAGE_URL"
         if scheme(settings.storage_url or "") == "s3":
-            advice = "make the bucket, and check FRAMEQUEUE_S3_ENDPOINT_URL, _ACCESS_KEY, _SECRET_KEY and _REGION"
+            advice = "make the bucket; check its policy, and FRAMEQUEUE_S3_ENDPOINT_URL, _ACCESS_KEY and _SECRET_KEY"
         yield Finding("fault", "storage", str(error), advice)
         return
     if not exists:
@@ -146,6 +147,10 @@ def _storage(settings: Settings) -> Iterator[Finding]:
         yield Finding("note", "storage", f"{blobs.url} has {byte_size(free)} free", "make room, or move the store")
     else:
         yield Finding("ok", "storage", f"{blobs.url} can be written, read and cleared")
+    if scheme(blobs.url) == "s3":
+        from framequeue.cli.doctor_s3 import examine_store
+
+        yield from examine_store(settings)
     for folder in settings.allow:
         if not folder.is_dir():
             yield Finding("fault", "storage", f"there is no folder {folder}", "mount it, or mend FRAMEQUEUE_ALLOW")

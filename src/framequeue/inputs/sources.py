@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from framequeue.inputs.grants import Grants
 from framequeue.inputs.web import Web, parse_address
@@ -17,6 +17,9 @@ from framequeue.schema.keys import OPERATOR, Key
 from framequeue.settings import Settings
 from framequeue.storage.blobs import Blobs
 from framequeue.storage.folder import file_version
+
+if TYPE_CHECKING:
+    from framequeue.storage.s3_connection import Connection
 
 # Only the service writes these three; `Sources.check` refuses them from a caller.
 STORED = "stored://"  # A file that came with its job.
@@ -106,24 +109,24 @@ class Sources:
                     path = file_path(url.removeprefix(OWNED))
                     raise kind("input_refused", f"cannot read {path}: {error.strerror}") from error
             case _:
-                return self._clients.web.download(url, deadline)
+                return self.web.download(url, deadline)
 
     def describe(self, url: str) -> tuple[str, int]:
         """A checked address's version and size, without its content. A web server need give neither."""
         match scheme(url):
             case "s3":
-                from framequeue.storage.s3 import etag, s3_faults
+                from framequeue.storage.s3 import describe_object, etag
+                from framequeue.storage.s3_faults import s3_faults
 
-                bucket, key = bucket_and_key(url)
                 with s3_faults(url, ours=False):
-                    reply = self.buckets.head_object(Bucket=bucket, Key=key)
+                    reply = describe_object(self.buckets.client, *bucket_and_key(url))
                 return etag(reply), reply["ContentLength"]
             case "file" | "owned":
                 with _path_faults():
                     status = self._allowed_file(url).stat()
                 return file_version(status), status.st_size
             case "http" | "https":
-                headers = self._clients.web.headers(url)
+                headers = self.web.headers(url)
                 size = int(headers.get("content-length", 0))
                 dated = f"{size}-{headers['last-modified']}" if "last-modified" in headers else str(size)
                 return headers.get("etag", dated).strip('"'), size
@@ -156,8 +159,12 @@ class Sources:
         return open_object(self.buckets, *bucket_and_key(url), limit, version=version, whole_up_to=small)[0]
 
     @property
-    def buckets(self) -> Any:
+    def buckets(self) -> "Connection":
         return self._clients.buckets
+
+    @property
+    def web(self) -> Web:
+        return self._clients.web
 
 
 class _Clients:
@@ -167,10 +174,10 @@ class _Clients:
         self._settings = settings
 
     @cached_property
-    def buckets(self) -> Any:
-        from framequeue.storage.s3 import input_client
+    def buckets(self) -> "Connection":
+        from framequeue.storage.s3_connection import Connection, Server
 
-        return input_client(self._settings)
+        return Connection(Server.of_inputs(self._settings))
 
     @cached_property
     def web(self) -> Web:

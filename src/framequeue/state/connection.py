@@ -89,6 +89,11 @@ class State:
         facts = self.client.info("memory")
         return Memory(facts["used_memory"], facts.get("maxmemory", 0))
 
+    def has_second_copy(self) -> bool:
+        """On its disk, or on a replica."""
+        facts = self.client.info()
+        return bool(facts.get("aof_enabled") or facts.get("connected_slaves"))
+
 
 def connect_now(settings: Settings) -> State:
     """For a command, which has no reason to wait for Redis."""

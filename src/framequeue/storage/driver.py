@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import BytesIO
 from typing import BinaryIO, NamedTuple
 
 from framequeue.schema.errors import JobError, TransientError
@@ -11,6 +13,10 @@ ABSENT = ""  # The version of a file that is not there.
 
 class StoreUnavailable(TransientError):
     """The service's own store does not work now. That says nothing of a file in it, and jobs wait for it."""
+
+
+class NoCredentials(TransientError):
+    """A bucket has refused a request that had none. They are looked for again, so a job may wait for them."""
 
 
 class FileChanged(TransientError):
@@ -42,6 +48,11 @@ class Opened(NamedTuple):
     age: float  # Seconds since it was written.
 
 
+class Presigned(NamedTuple):
+    url: str
+    seconds: int  # How long it works, which may be less than was asked for.
+
+
 class Writer(ABC):
     """A file on its way in. Nothing shows under its name before `commit`."""
 
@@ -62,6 +73,7 @@ class Driver(ABC):
 
     url: str  # Ends with a slash.
     part_bytes: int
+    keeps_versions = False  # Whether what a write replaces stays in the bucket. Known after the first write.
 
     @abstractmethod
     def walk(self, below: str = "") -> Iterator[Found]:
@@ -90,8 +102,8 @@ class Driver(ABC):
         """Makes the folders of a store that is there already or is known to be new. False if it is neither."""
         return True
 
-    def presign_upload(self, name: str, seconds: int, size: int | None = None) -> str | None:
-        """An address that takes a PUT, of that size if one is given. None if there is no server to take it."""
+    def presign_upload(self, name: str, seconds: int, size: int | None = None) -> Presigned | None:
+        """An address that takes a PUT, of that size if one is given. None if no server would take it."""
         return None
 
     def write(self, name: str, content: BinaryIO, replacing: str | None = None) -> str:
@@ -102,6 +114,14 @@ class Driver(ABC):
         except BaseException:
             writer.abort()
             raise
+
+    def honours_conditions(self, name: str, content: bytes) -> bool:
+        """Tries the two writes that must fail on a file which has that content. Some S3 servers let them through."""
+        for wrong_version in (ABSENT, "0" * 32):
+            with suppress(FileChanged):
+                self.write(name, BytesIO(content), wrong_version)
+                return False
+        return True
 
 
 def check_size(size: int, limit: int) -> None:

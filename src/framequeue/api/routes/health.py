@@ -1,5 +1,6 @@
 """The state of the service: models, health checks and metrics."""
 
+import logging
 import time
 
 from fastapi import APIRouter, Response
@@ -12,6 +13,8 @@ from framequeue.api.thread_pools import in_store_thread
 from framequeue.schema.errors import TransientError
 from framequeue.schema.workers import ModelInfo
 from framequeue.state import fleet, webhooks
+
+log = logging.getLogger(__name__)
 
 SWEEP_PATIENCE_SECONDS = 10
 
@@ -54,6 +57,7 @@ async def ready(service: Served) -> Health:
     try:
         await in_store_thread(queue.blobs.check)
     except TransientError as error:  # Its message names the store, and this route is open to all.
+        log.warning("not ready: %s; `framequeue doctor` says more", error)
         raise TransientError("not_ready", "the store does not answer") from error
     return Health()
 

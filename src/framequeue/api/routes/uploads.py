@@ -1,6 +1,5 @@
 """/v1/uploads: addresses that take one large file each, without a key."""
 
-import asyncio
 import secrets
 import time
 from datetime import UTC, datetime
@@ -11,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from framequeue.api.routes.jobs import IdempotencyKey
 from framequeue.api.service import Served, Service
+from framequeue.api.thread_pools import in_store_thread
 from framequeue.inputs.sources import UPLOAD, upload_key, upload_url
 from framequeue.schema.errors import JobError
 from framequeue.schema.job import new_id
@@ -18,7 +18,7 @@ from framequeue.schema.keys import OPERATOR, Key
 from framequeue.state import keys, memos
 from framequeue.state.encoding import IDEMPOTENCY_SECONDS, for_key
 from framequeue.state.errors import too_many_bytes
-from framequeue.storage.driver import check_size
+from framequeue.storage.driver import Presigned, check_size
 
 VALID_SECONDS = 3600
 RESERVATION_SECONDS = 2 * VALID_SECONDS  # A PUT may begin at its address's last moment.
@@ -44,19 +44,20 @@ async def create_upload(service: Served, size: Size = None, idempotency_key: Ide
         name = f"upload-once:{for_key(service.key.name, idempotency_key)}"
         id = await service.run(memos.remember(name, id, IDEMPOTENCY_SECONDS))
     id = upload_url(id, service.key.name).removeprefix(UPLOAD)
-    expires_at = datetime.fromtimestamp(int(time.time()) + VALID_SECONDS, UTC)
+    now = int(time.time())
     address = await _address_at_store(service, upload_key(UPLOAD + id), size)
     if address is None:
         signature = secrets.token_urlsafe(24)
         await service.run(memos.remember(f"upload:{signature}", _permit(id, service.key), VALID_SECONDS))
-        address = f"{service.url}{router.prefix}/{id}?signature={signature}"
-    return Upload(url=UPLOAD + id, upload_url=address, expires_at=expires_at)
+        address = Presigned(f"{service.url}{router.prefix}/{id}?signature={signature}", VALID_SECONDS)
+    return Upload(
+        url=UPLOAD + id, upload_url=address.url, expires_at=datetime.fromtimestamp(now + address.seconds, UTC)
+    )
 
 
-async def _address_at_store(service: Service, file: str, size: int | None) -> str | None:
+async def _address_at_store(service: Service, file: str, size: int | None) -> Presigned | None:
     """The store asks nobody before it takes a file, so the bytes are set aside first."""
-    # In a thread, since signing may have to fetch credentials.
-    address = await asyncio.to_thread(service.queue.blobs.driver.presign_upload, file, VALID_SECONDS, size)
+    address = await in_store_thread(service.queue.blobs.driver.presign_upload, file, VALID_SECONDS, size)
     quota = service.quota
     if address and size is None:
         # Guesses may take only half of the key's room. After that the API takes the file, and counts it as it comes.

@@ -17,6 +17,10 @@ FRAMEQUEUE_S3_ENDPOINT_URL=http://seaweedfs:8333
 FRAMEQUEUE_S3_PUBLIC_URL=http://127.0.0.1:8333
 FRAMEQUEUE_S3_ACCESS_KEY=framequeue-store
 FRAMEQUEUE_S3_SECRET_KEY={secret}
+
+# s3:// inputs and outputs are on AWS, in any region, and use the host's role or the INPUT_S3 keys.
+# For another server, set FRAMEQUEUE_INPUT_S3_ENDPOINT_URL. For buckets in the bundled SeaweedFS, remove this line.
+FRAMEQUEUE_INPUT_S3_REGION=us-east-1
 """
 OUTSIDE_STORE = """\
 # An outside S3. Leave its two keys empty to use the host's role.

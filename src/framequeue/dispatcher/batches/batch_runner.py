@@ -35,7 +35,7 @@ MAX_TRIES = 8
 STORE_WAIT = 8  # Between looks at a store that is away, in units of `retry_seconds`.
 FORGIVEN_AFTER_SECONDS = 120
 # Nothing that an operator could mend would let the same request go on. Any other fault pauses the batch.
-FATAL = ("invalid_input", "no_inputs", "output_busy", "output_differs", "newer_format")
+FATAL = ("invalid_input", "no_inputs", "output_busy", "output_differs", "output_unsafe", "newer_format")
 
 
 @dataclass(eq=False)

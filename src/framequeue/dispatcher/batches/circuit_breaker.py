@@ -20,6 +20,8 @@ class CircuitBreaker:
 
     def note(self, error: JobError | None, tally: Tally) -> JobError | None:
         """Returns the reason to pause, if there is one."""
+        if error and error.code == "input_archived":  # A bucket may have any number, and they say nothing of the rest.
+            return None
         self._recent.append(error.code if error else None)
         if error is None or len(self._recent) < RECENT:
             return None
