@@ -1,6 +1,7 @@
 """Which key a request acts as."""
 
 import asyncio
+import base64
 import ipaddress
 import secrets
 from contextlib import suppress
@@ -9,6 +10,7 @@ from functools import lru_cache
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from framequeue.api.problems import S3_EVENTS
 from framequeue.schema.batch import OWNER_HEADER
 from framequeue.schema.errors import JobError, SetupError
 from framequeue.schema.keys import OPERATOR, SECRET_PREFIX, Key
@@ -89,6 +91,8 @@ class Callers:
     async def identify(self, scope: Scope) -> Key:
         headers = Headers(scope=scope)
         scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "basic" and scope["path"] == S3_EVENTS:
+            scheme, given = "bearer", _password(given)
         # Digests are compared, so the time that takes says nothing about a secret.
         presented = digest(given.strip().encode("latin-1")) if scheme.lower() == "bearer" else ""
         if presented == self._operator_digest:
@@ -113,6 +117,13 @@ class Callers:
     def _name_of_network(self, scope: Scope) -> str | None:
         client = _ip_address(scope["client"][0]) if scope.get("client") else None
         return next((name for network, name in self._networks if client and client in network), None)
+
+
+def _password(basic: str) -> str:
+    try:
+        return base64.b64decode(basic).decode("latin-1").partition(":")[2]
+    except ValueError:
+        return ""
 
 
 def _unless_revoked(key: Key) -> Key:
