@@ -21,7 +21,9 @@ x-role: &role
   <<: *confined
   env_file: .env
   environment: *variables
-  volumes: ["./tasks:/etc/framequeue/tasks:ro"]
+  volumes:
+    - &tasks ./tasks:/etc/framequeue/tasks:ro
+    - &weights ${WEIGHTS:-./weights}:/models:ro # The API notes their digest in a batch's output.
   depends_on:
     valkey: { condition: service_healthy }
     seaweedfs: { condition: service_healthy, required: false }
@@ -34,7 +36,7 @@ x-pulse: &pulse
 
 x-worker: &worker
   <<: *role
-  volumes: ["./tasks:/etc/framequeue/tasks:ro", "models:/home/framequeue/.cache"]
+  volumes: [*tasks, *weights, "models:/home/framequeue/.cache"]
   # The first start downloads the weights, and tunes or compiles them.
   healthcheck: { <<: *pulse, start_period: 2h }
   stop_grace_period: 110s
@@ -86,6 +88,7 @@ services:
     environment:
       <<: *variables
       FRAMEQUEUE_CATALOG: /etc/framequeue/tasks/${CATALOG:-neuron.toml}
+    # The driver opens its devices to every user, and needs no capability for inference.
     devices: ["/dev/neuron0:/dev/neuron0"]
 
   valkey:

@@ -9,6 +9,8 @@ spec:
       enableServiceLinks: false # They would add FRAMEQUEUE_ variables.
       securityContext:
         runAsNonRoot: true
+        fsGroup: 10001 # A persistent volume would otherwise be root's alone.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: framequeue

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import boto3
 import httpx
@@ -14,6 +15,7 @@ from dotenv import dotenv_values
 from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
+from framequeue.catalog import load_catalog
 from framequeue.settings import Settings
 from framequeue.storage.s3_connection import Server
 from tests.support.batches import BATCH_CATALOG, Batches, counts
@@ -155,6 +157,13 @@ def test_by_default_inputs_are_on_aws_and_not_in_the_bundled_store(site):
     settings = Settings(**{x.removeprefix("FRAMEQUEUE_").lower(): y for x, y in variables.items() if "_S3_" in x})
     inputs = Server.of_inputs(settings)
     assert (inputs.endpoint, inputs.access_key) == (None, None) and Server.of_store(settings).endpoint
+
+
+def test_the_video_model_s_folder_is_mounted(stack):
+    source = Path(load_catalog(ROOT / "tasks/neuron.toml")["video"].source)
+    for name in ("api", "worker-neuron"):
+        mounts = {x["target"]: x for x in services(stack.project, *EVERY_PROFILE)[name]["volumes"]}
+        assert mounts[str(source.parent)]["source"] == str(stack.project / "weights")
 
 
 def test_there_is_no_default_password(tmp_path):

@@ -81,3 +81,4 @@ def test_the_scaled_worker_has_time_to_drain_and_the_settings_exist(manifests):
     assert f'model="{worker["containers"][0]["args"][2]}"' in scaler["spec"]["triggers"][0]["metadata"]["query"]
     assert {name.removeprefix("FRAMEQUEUE_").lower() for name in settings["data"]} <= set(Settings.model_fields)
     assert all(pod["securityContext"]["runAsNonRoot"] for pod in pods.values())
+    assert f"USER {worker['securityContext']['fsGroup']}\n" in (OPS.parent / "workers/cuda.Dockerfile").read_text()
