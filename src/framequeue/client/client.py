@@ -54,6 +54,7 @@ class JobOptions(TaskOptions, total=False):
 
 
 class BatchOptions(TaskOptions, total=False):
+    hardware: Literal["cpu", "cuda", "neuron"] | None
     format: Format
     include: Sequence[str]
     exclude: Sequence[str]
