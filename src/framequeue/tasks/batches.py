@@ -92,7 +92,8 @@ def submit_batch(
         wait_until_free(out, queue.has_batch)
     check_output(out, read_manifest(out)[0], recipe, request.params, overwrite=request.overwrite)
     # "07:00" is another moment on another day, and the same command still.
-    command = request.model_dump(exclude={"finish_by", "webhook", "force"}) | {"source": without_secrets(source)}
+    ignored = {"finish_by", "webhook", "force", *(() if request.hardware else ("hardware",))}
+    command = request.model_dump(exclude=ignored) | {"source": without_secrets(source)}
     digest = for_key(key.name, _digest(command))
     plan = Plan(request=request, recipe=recipe, owner=owner, key=key.name)
     return queue.state.run(batches.create(id, plan, digest, idempotency_key))
