@@ -60,13 +60,14 @@ class Metrics(Collector):
     def _worker_counts(self, overview: Overview, batches: list[RunningBatch]) -> Iterator[Metric]:
         present, wanted = [], []
         for model in self._models:
-            deadlines = sum(batch.progress.workers_needed or 0 for batch in batches if batch.model == model)
             for hardware in get_args(Hardware):
                 labels = {"model": model, "hardware": hardware}
                 workers = [worker for worker in overview.workers if worker.serves(model, hardware)]
                 jobs = sum(x.queued for x in overview.queues if x.model == model and x.hardware in (None, hardware))
                 jobs += sum(worker.running for worker in workers if worker.state != "stopping")
                 count = workers_wanted(jobs, workers, self._router.entry(model).batch_size)
+                servable = (x for x in batches if x.model == model and x.hardware in (None, hardware))
+                deadlines = sum(batch.progress.workers_needed or 0 for batch in servable)
                 wanted.append((labels, max(count, deadlines)))
                 present += [(labels | {"state": x}, sum(y.state == x for y in workers)) for x in get_args(WorkerState)]
         yield _family("gauge", "workers", "Workers, by state", present)

@@ -8,6 +8,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue, com
 from framequeue.schema.job import Failure
 from framequeue.schema.request import Input
 from framequeue.schema.webhooks import WebhookUrl
+from framequeue.schema.workers import Hardware
 
 BATCH_PREFIX = "batch_"
 # Sent by the owner of a local `serve`'s data folder, who may batch any folder of their own.
@@ -25,6 +26,7 @@ class BatchRequest(BaseModel):
     task: str
     out: str = Field(max_length=4096, description="An S3 prefix or a folder.")
     model: str | None = Field(None, description="By default, the catalog's model for the task.")
+    hardware: Hardware | None = Field(None, description="By default, any of the model's workers may take its inputs.")
     params: dict[str, JsonValue] = {}
     format: Format = "parquet"
     include: list[str] = Field([], max_length=256, description="Take only what matches one of these patterns.")

@@ -14,6 +14,7 @@ from framequeue.schema.errors import JobError
 from framequeue.schema.job import Failure, Status
 from framequeue.schema.keys import OPERATOR
 from framequeue.schema.recipe import Recipe
+from framequeue.schema.workers import queue_of
 from framequeue.state.connection import State
 from framequeue.state.encoding import as_datetime, check_format, encode_failure, for_key, new_token
 from framequeue.state.errors import key_reused
@@ -120,6 +121,7 @@ def create(id: str, plan: Plan, digest: str, idempotency_key: str | None) -> Ope
     request, name = plan.request, for_key(plan.key, idempotency_key or id)
     fields = {"key": plan.key, "model": plan.recipe.model, "plan": plan.model_dump_json(), "digest": digest}
     fields |= {"out": "" if request.dry_run else request.out, "webhook": request.webhook or ""}
+    fields |= {"queue": queue_of(plan.recipe.model, request.hardware)}
     return Operation("batches.create_batch", read, id=id, idempotency_key=name, **fields)
 
 

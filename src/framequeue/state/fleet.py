@@ -30,6 +30,7 @@ class OutcomeCount(BaseModel):
 
 class RunningBatch(BaseModel):
     model: str
+    hardware: str | None = None
     progress: Json[Progress]
     untended_seconds: float
 

@@ -161,3 +161,18 @@ def test_a_batch_says_what_it_waits_for(batches, source, out):
     batch = batches.start(source, out, model="unstaffed")
     batches.until(batch, lambda now: "no worker is running unstaffed" in (now["waiting"] or ""))
     batches.steer(batch, "cancel")
+
+
+def test_a_batch_waits_for_the_hardware_that_it_asks_for(batches, source, out):
+    expected = fill(source, 3)
+    batch = batches.until(batches.start(source, out, hardware="cuda"), lambda now: "on cuda" in (now["waiting"] or ""))
+    assert (batch["hardware"], batch["workers"]) == ("cuda", 0)
+    assert batches.run(source, out.with_name("other"), hardware="cpu")["counts"] == counts(3)
+    assert colours(out.with_name("other")) == expected
+
+    def queued():
+        (model,) = (x for x in batches.api.get("/v1/models").json()["models"] if x["name"] == "colours")
+        return {x["hardware"]: x["queued"] for x in model["queues"]}["cuda"]
+
+    assert (queued(), batches.steer(batch, "pause")["counts"], queued()) == (3, counts(), 0)
+    assert batches.steer(batch, "cancel")["status"] == "canceled"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from framequeue.cli.commands.options import Data, Json, Key, ModelName, Param, Url, Wait, Webhook, open_client
+from framequeue.cli.commands.options import Data, Hardware, Json, Key, ModelName, Param, Url, Wait, Webhook, open_client
 
 if TYPE_CHECKING:
     from framequeue.client import Client
@@ -17,6 +17,7 @@ def batch(
     task: Annotated[str, Option(help="Such as embed, classify or caption.")],
     out: Annotated[str, Option(help="s3://BUCKET/PREFIX or a folder.")],
     model: ModelName = None,
+    hardware: Hardware = None,
     param: Param = None,
     format: Literal["parquet", "jsonl"] = "parquet",
     include: Annotated[list[str] | None, Option(help="Take only what matches, such as '*.mp4'.")] = None,
@@ -48,6 +49,7 @@ def batch(
         task=task,
         out=out,
         model=model,
+        hardware=hardware,
         params=params,
         format=format,
         include=include or [],

@@ -7,7 +7,18 @@ import typer
 from typer import Argument, Option
 
 from framequeue.cli.commands.batches import show_batch, steer
-from framequeue.cli.commands.options import Data, Json, Key, ModelName, Param, Url, Webhook, open_client, read_settings
+from framequeue.cli.commands.options import (
+    Data,
+    Hardware,
+    Json,
+    Key,
+    ModelName,
+    Param,
+    Url,
+    Webhook,
+    open_client,
+    read_settings,
+)
 
 
 def submit(
@@ -18,7 +29,7 @@ def submit(
     param: Param = None,
     priority: Literal["live", "bulk"] = "live",
     ttl: Annotated[float | None, Option(help="The longest wait in the queue, in seconds.")] = None,
-    hardware: Annotated[Literal["cpu", "cuda", "neuron"] | None, Option(help="Only such a worker takes it.")] = None,
+    hardware: Hardware = None,
     webhook: Webhook = None,
     wait: Annotated[bool, Option(help="Wait for the results, or only print the jobs' ids.")] = True,
     out: Annotated[Path, Option(help="The folder for the pictures that a job makes.")] = Path(),

@@ -1,7 +1,7 @@
 """The options that commands share, and what they make of them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -18,6 +18,7 @@ Port = Annotated[int, Option(min=0, max=65535)]
 Allow = Annotated[
     list[Path] | None, Option(exists=True, file_okay=False, help="A folder that callers may name as a file: address.")
 ]
+Hardware = Annotated[Literal["cpu", "cuda", "neuron"] | None, Option(help="Only such a worker takes it.")]
 ModelName = Annotated[str | None, Option(help="By default, the catalog's model for the task.")]
 Param = Annotated[list[str] | None, Option(help="NAME=VALUE, where VALUE is JSON or plain text.")]
 Webhook = Annotated[str | None, Option(help="An address that gets a signed POST when it ends.")]

@@ -149,11 +149,12 @@ class BatchRunner:
 
     def _report(self, *, moving: bool) -> None:
         context = self._context
-        model = context.record.batch.model
+        batch = context.record.batch
         with self._reporting:
             workers = context.workers()
             forecast = context.forecaster.forecast(context.tally, workers, moving=moving)
-            waiting = why_waiting(model, workers) if context.tally.pending and context.forecaster.moving else None
+            has_work = context.tally.pending and context.forecaster.moving
+            waiting = why_waiting(batch.model, workers, batch.hardware) if has_work else None
             if context.setback:
                 waiting = f"it will be tried again after a fault: {context.setback}"
             self._lease.renew(

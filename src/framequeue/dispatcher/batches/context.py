@@ -41,8 +41,9 @@ class Context:
         return self.queue.state.run(batches.get(self.lease.id)) or self.record
 
     def workers(self) -> list[WorkerInfo]:
-        """The workers of the batch's model."""
-        return [x for x in self.queue.state.run(fleet.overview()).workers if x.model == self.record.batch.model]
+        """Those that may take the batch's inputs."""
+        batch = self.record.batch
+        return [x for x in self.queue.state.run(fleet.overview()).workers if x.serves(batch.model, batch.hardware)]
 
     def sources(self) -> Sources:
         """What the batch's key may name now. Its grants may have changed since it made the batch."""

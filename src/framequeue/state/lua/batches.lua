@@ -19,6 +19,11 @@ local ENDED_ITEM = {'status', 'outcome', 'pointer', 'error', 'timings', 'started
 local function items(id) return batch(id) .. ':items' end
 local function ended_items(id) return batch(id) .. ':ended' end
 
+local function queue_of(id)
+  local queue, model = batch_fields(id, 'queue', 'model')
+  return queue or model, model
+end
+
 local function add_event(id, event)
   call('RPUSH', batch(id) .. ':events', event .. ':' .. string.format('%d', now))
   call('LTRIM', batch(id) .. ':events', -KEPT_EVENTS, -1)
@@ -32,9 +37,9 @@ end
 
 -- Workers claim a batch's items only while it is running.
 local function set_status(id, status, error)
-  local model = batch_fields(id, 'model')
+  local queue = queue_of(id)
   call('HSET', batch(id), 'status', status, 'error', error or '')
-  if status == 'running' then queues.open(model, id) else queues.close(model, id) end
+  if status == 'running' then queues.open(queue, id) else queues.close(queue, id) end
 end
 
 local function call_dispatcher(id)
@@ -106,9 +111,9 @@ function operations.create_batch(args)
     return {refusal = 'output_busy', other = other}
   else
     call('HSET', batch(id), 'v', FORMAT, 'model', args.model, 'out', out, 'plan', args.plan, 'digest', args.digest,
-      'created', now, 'alive', now, 'key', args.key, 'webhook', args.webhook)
+      'created', now, 'alive', now, 'key', args.key, 'webhook', args.webhook, 'queue', args.queue)
     call('ZADD', index_of(args.key, 'batches'), 0, id)
-    call('SADD', 'fq:models', args.model)
+    call('SADD', 'fq:models', args.queue)
     set_status(id, 'running')
     call_dispatcher(id)
   end
@@ -216,7 +221,7 @@ operations.mark_batch = under_lease(function(id, args) call('HSET', batch(id), a
 -- An item's id follows from its input, so what an earlier dispatcher fed is taken over, not done again.
 -- Returns the queues that need a wake-up.
 operations.feed_items = under_lease(function(id, args)
-  local model = batch_fields(id, 'model')
+  local queue, model = queue_of(id)
   for position, item in ipairs(args.items) do
     local status = job_fields(item.id, 'status')
     if status == 'succeeded' then
@@ -226,12 +231,13 @@ operations.feed_items = under_lease(function(id, args)
       call('HSET', job(item.id), 'v', FORMAT, 'status', 'queued', 'task', args.task, 'model', model,
         'priority', 'bulk', 'batch', id, 'cost', item.cost, 'spec', item.spec, 'metadata', '{}', 'blobs', '[]',
         'created', now + position, 'attempts', 0)
+      if queue ~= model then call('HSET', job(item.id), 'queue', queue) end
       call('SADD', items(id), item.id)
       queues.add(item.id)
     end
   end
   call('HSET', batch(id), 'exchanges', args.exchanges + 1)
-  return queues.asleep({model})
+  return queues.asleep({queue})
 end)
 
 -- The items stay until they are forgotten, so a dispatcher that dies with these in hand loses nothing.

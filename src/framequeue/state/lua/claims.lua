@@ -182,17 +182,17 @@ function operations.save_pieces(args)
   call('HSET', pieces, 'timings', args.timings)
   for part, result in pairs(args.results) do added = added + call('HSET', pieces, part, result) end
   call('HDEL', job(id), 'losses', 'retries', 'outages')  -- A job that moves on is not one that keeps failing.
-  local queue, name = queues.position_of(id)
+  local queue, name, model = queues.position_of(id, 'model')
   if not queues.is_open(queue, name) then return 'stop' end
 
-  local turns, line = load_turns(queue), {created = 0}
+  local turns, line = load_turns(model), {created = 0}
   line.lane, line.key = queues.owner_of(name)
-  local live, bulk = waiting_lines({queue}, {}, {})
+  local live, bulk = waiting_lines({model, queue ~= model and queue or nil}, {}, {})
   local next_line = next_in_turn(turns, bulk)
   local function is_behind() return next_line and goes_before(turns, next_line, line) end
   if added > 0 then
     charge(is_behind() and add_debt or settle, turns, line, args.cost)
-    save_turns(queue, turns)
+    save_turns(model, turns)
   end
   return (is_behind() or #live > 0) and 'share' or 'go'
 end

@@ -57,9 +57,10 @@ function operations.totals()
     ended[#ended + 1] = {model = model, status = status, code = code, jobs = count}
   end
   for _, id in ipairs(call('ZRANGE', 'fq:batches:leases', 0, -1)) do
-    local status, model, progress, alive = batch_fields(id, 'status', 'model', 'progress', 'alive')
+    local status, model, queue, progress, alive = batch_fields(id, 'status', 'model', 'queue', 'progress', 'alive')
     if status == 'running' then
-      running[#running + 1] = {model = model, progress = progress or '{}', untended_seconds = (now - alive) / 1e6}
+      running[#running + 1] = {model = model, hardware = string.match(queue or '', '@(.*)'),
+        progress = progress or '{}', untended_seconds = (now - alive) / 1e6}
     end
   end
   return {ended = ended, batches = running}
