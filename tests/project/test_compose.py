@@ -61,7 +61,8 @@ def stack(tmp_path_factory):
 def job(stack):
     """One that came by a signed upload, and whose end has reached a webhook with secrets in its address."""
     upload = stack.api.post("/v1/uploads").json()
-    httpx.put(upload["upload_url"], content=picture(GREEN), trust_env=False).raise_for_status()
+    # A new SeaweedFS holds its second write for about 13 s, while it makes its volumes.
+    httpx.put(upload["upload_url"], content=picture(GREEN), trust_env=False, timeout=60).raise_for_status()
     with Receiver(lambda post: 204 if len(receiver.posts) > 1 else 500) as receiver:
         hook = f"{receiver.url}/path-secret?token=query-secret"
         job = stack.api.run({"url": upload["url"]}, task="describe", webhook=hook)
