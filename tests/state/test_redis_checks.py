@@ -50,6 +50,7 @@ def user(node, rules):
     return node.url.replace("//", "//fq:sesame@")
 
 
+@pytest.mark.slow
 def test_a_cluster_and_a_sentinel(site):
     cluster = Node(site, "--cluster-enabled", "yes", "--cluster-port", free_port())
     assert "is a cluster" in refusal(site, cluster.url)

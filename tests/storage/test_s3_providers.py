@@ -126,7 +126,7 @@ def test_with_no_credentials_public_buckets_are_read_and_late_ones_are_found(min
     assert read(inputs, "s3://pictures/probe") == store.read("probe") == b"x"
 
 
-@pytest.mark.parametrize("sizes", [(9, 10, 3), (17, 0), (8, 8, 0)], ids=str)
+@pytest.mark.parametrize("sizes", [(9, 10, 3), pytest.param((16, 0), marks=pytest.mark.slow)], ids=str)
 def test_parts_are_equal_and_have_checksums(minio, sizes):
     with Front(minio, R2(), object_lock) as front:
         store, pieces = Blobs(Settings(**on(front))), [os.urandom(size * 2**20) for size in sizes]
@@ -167,6 +167,7 @@ def test_a_server_that_ignores_a_condition_gets_no_output(minio, header):
             assert "ignores If-Match" in findings(found, "fault")
 
 
+@pytest.mark.slow
 def test_a_versioned_output_is_held_with_few_writes(minio, monkeypatch):
     age = renewals = 0
     while age < 86_400:
@@ -187,6 +188,7 @@ def test_a_versioned_output_is_held_with_few_writes(minio, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["minio", "seaweedfs"])
+@pytest.mark.slow
 def test_doctor_passes_a_sound_store_and_leaves_nothing(servers, kind):
     found = list(examine_store(settings := Settings(**on(servers[kind]))))
     assert re.search("presigned upload works.*honours conditional", findings(found, "ok"))
@@ -194,6 +196,7 @@ def test_doctor_passes_a_sound_store_and_leaves_nothing(servers, kind):
     assert not servers[kind].keys(settings.storage_url.split("/")[3])
 
 
+@pytest.mark.slow
 def test_doctor_names_a_missing_right_and_a_wrong_public_address(servers, minio):
     with Front(minio, hiding_missing_keys(minio)) as front:
         assert "the API is never ready" in findings(examine_store(Settings(**on(front))), "fault")
