@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import boto3
 import httpx
@@ -14,6 +15,9 @@ from dotenv import dotenv_values
 from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
+from framequeue.catalog import load_catalog
+from framequeue.settings import Settings
+from framequeue.storage.s3_connection import Server
 from tests.support.batches import BATCH_CATALOG, Batches, counts
 from tests.support.composed import ROOT, Composed, compose_config, services
 from tests.support.inputs import GREEN, RED, picture
@@ -40,6 +44,7 @@ def stack(tmp_path_factory):
         with (project / ".env").open("a") as file:
             file.write(f"CATALOG={BATCH_CATALOG.name}\nCPU_MODEL=colours\nFRAMEQUEUE_ALLOW_NETWORKS=127.0.0.1/32\n")
             file.write("FRAMEQUEUE_LEASE_SECONDS=4\nFRAMEQUEUE_RETRY_SECONDS=0.2\n")
+            file.write("FRAMEQUEUE_INPUT_S3_REGION=\n")  # The tests' buckets are in the bundled store.
             file.write("SEAWEEDFS_MAY_FORGET=true\n")  # The tests' folder may be on any file system.
         stack = Composed(site, project)
         stack.up()
@@ -56,7 +61,8 @@ def stack(tmp_path_factory):
 def job(stack):
     """One that came by a signed upload, and whose end has reached a webhook with secrets in its address."""
     upload = stack.api.post("/v1/uploads").json()
-    httpx.put(upload["upload_url"], content=picture(GREEN), trust_env=False).raise_for_status()
+    # A new SeaweedFS holds its second write for about 13 s, while it makes its volumes.
+    httpx.put(upload["upload_url"], content=picture(GREEN), trust_env=False, timeout=60).raise_for_status()
     with Receiver(lambda post: 204 if len(receiver.posts) > 1 else 500) as receiver:
         hook = f"{receiver.url}/path-secret?token=query-secret"
         job = stack.api.run({"url": upload["url"]}, task="describe", webhook=hook)
@@ -144,6 +150,21 @@ def test_every_service_is_pinned_checked_and_unprivileged(stack):
     published = {name: [port["host_ip"] for port in x["ports"]] for name, x in every.items() if "ports" in x}
     assert published == {"api": ["127.0.0.1"], "seaweedfs": ["127.0.0.1"]}
     assert [name for name, service in every.items() if service["environment"].get("FRAMEQUEUE_KEY")] == ["api"]
+
+
+def test_by_default_inputs_are_on_aws_and_not_in_the_bundled_store(site):
+    init(site)
+    variables = services(site.folder)["worker"]["environment"]
+    settings = Settings(**{x.removeprefix("FRAMEQUEUE_").lower(): y for x, y in variables.items() if "_S3_" in x})
+    inputs = Server.of_inputs(settings)
+    assert (inputs.endpoint, inputs.access_key) == (None, None) and Server.of_store(settings).endpoint
+
+
+def test_the_video_model_s_folder_is_mounted(stack):
+    source = Path(load_catalog(ROOT / "tasks/neuron.toml")["video"].source)
+    for name in ("api", "worker-neuron"):
+        mounts = {x["target"]: x for x in services(stack.project, *EVERY_PROFILE)[name]["volumes"]}
+        assert mounts[str(source.parent)]["source"] == str(stack.project / "weights")
 
 
 def test_there_is_no_default_password(tmp_path):

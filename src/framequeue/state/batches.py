@@ -14,6 +14,7 @@ from framequeue.schema.errors import JobError
 from framequeue.schema.job import Failure, Status
 from framequeue.schema.keys import OPERATOR
 from framequeue.schema.recipe import Recipe
+from framequeue.schema.workers import queue_of
 from framequeue.state.connection import State
 from framequeue.state.encoding import as_datetime, check_format, encode_failure, for_key, new_token
 from framequeue.state.errors import key_reused
@@ -120,6 +121,7 @@ def create(id: str, plan: Plan, digest: str, idempotency_key: str | None) -> Ope
     request, name = plan.request, for_key(plan.key, idempotency_key or id)
     fields = {"key": plan.key, "model": plan.recipe.model, "plan": plan.model_dump_json(), "digest": digest}
     fields |= {"out": "" if request.dry_run else request.out, "webhook": request.webhook or ""}
+    fields |= {"queue": queue_of(plan.recipe.model, request.hardware)}
     return Operation("batches.create_batch", read, id=id, idempotency_key=name, **fields)
 
 
@@ -161,6 +163,7 @@ class Lease:
     token: str
     status: BatchStatus = "running"  # As of the last call.
     received: int = 0  # How many of its ended items have been collected.
+    exchanges: int = 0  # How often it has fed or collected items.
 
     @classmethod
     def claim(cls, state: State) -> "Lease | None":
@@ -170,11 +173,12 @@ class Lease:
         return cls(state, id, token) if id else None
 
     def _run(self, name: str, **arguments: Any) -> Any:
-        reply = self.state.run(Operation(f"batches.{name}", as_is, **arguments, id=self.id, token=self.token))
+        arguments |= {"id": self.id, "token": self.token, "exchanges": self.exchanges}
+        reply = self.state.run(Operation(f"batches.{name}", as_is, **arguments))
         if not reply:
             raise LeaseLost
         if name != "renew_batch":  # That comes from another thread, and may be older news.
-            self.status = reply["status"]
+            self.status, self.exchanges = reply["status"], reply["exchanges"]
         return reply.get("answer")
 
     def renew(self, progress: Progress) -> None:
