@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from framequeue.client import Batch, Client, Input, Job, JobError, SetupError, verify_webhook
+    from framequeue.client import AsyncClient, Batch, Client, Input, Job, JobError, SetupError, verify_webhook
 
-__all__ = ["Batch", "Client", "Input", "Job", "JobError", "SetupError", "verify_webhook"]
+__all__ = ["AsyncClient", "Batch", "Client", "Input", "Job", "JobError", "SetupError", "verify_webhook"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,9 @@
 """`framequeue.Client`, against a real service."""
 
+import asyncio
 import io
 import itertools
+import json
 import os
 import threading
 import time
@@ -133,6 +135,27 @@ def test_a_stream_comes_in_pieces_and_leaving_cancels(client):
     assert jobs_of(client)[0]["status"] == "canceled"
     with pytest.raises(JobError, match="told to fail"):
         list(client.stream("caption", picture(), params={"prompt": "now fail"}))
+
+
+def test_it_works_inside_an_event_loop_and_a_stream_outlasts_that_loop(client):
+    prompt = "word " * 15 + "end"
+
+    async def begin():
+        assert strongest(client.run("embed", picture(BLUE)).result["embeddings"]) == [2]
+        pieces = client.stream("caption", picture(), params={"prompt": prompt})
+        return next(pieces), pieces
+
+    first, rest = asyncio.run(begin())
+    assert first + "".join(rest) == f"image:red {prompt}"
+
+
+def test_a_batch_asks_for_hardware_only_when_told(client, folder):
+    with patch.object(httpx.Client, "send", side_effect=InterruptedError) as send:
+        for options in ({}, {"hardware": None}, {"hardware": "cuda"}):
+            with pytest.raises(InterruptedError):
+                client.start_batch(folder, task="embed", out=folder, **options)
+    sent = [json.loads(call.args[0].content) for call in send.call_args_list]
+    assert [fields.get("hardware", "unset") for fields in sent] == ["unset", "unset", "cuda"]
 
 
 def test_a_text_that_starts_again_is_not_repeated_or_spliced():

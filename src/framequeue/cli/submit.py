@@ -10,8 +10,8 @@ from framequeue.cli.pictures import ids_input, save_pictures
 from framequeue.cli.render.jobs import print_job
 from framequeue.cli.render.terminal import note, printable
 from framequeue.client import Client
-from framequeue.client.client import INPUT_FAULTS
 from framequeue.client.inputs import is_address, media_in
+from framequeue.client.operations import INPUT_FAULTS
 from framequeue.schema.errors import JobError, SetupError
 from framequeue.schema.job import Job
 from framequeue.schema.request import Input

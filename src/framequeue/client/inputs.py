@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, TypeAlias
 
 import httpx
 
-from framequeue.client.connection import Connection
+from framequeue.client.connection import BaseConnection
+from framequeue.client.open_files import copy_of, turn_at
 from framequeue.schema.errors import JobError
 from framequeue.schema.file_names import why_passed_over
 from framequeue.schema.request import Input
@@ -20,8 +21,16 @@ from framequeue.schema.request import Input
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+
+class UploadFile(Protocol):
+    """FastAPI's and Starlette's, whose own methods are coroutines."""
+
+    file: BinaryIO
+    filename: str | None
+
+
 PathName: TypeAlias = str | os.PathLike[str]
-Source: TypeAlias = "PathName | bytes | BinaryIO | Image | Input"
+Source: TypeAlias = "PathName | bytes | BinaryIO | UploadFile | Image | Input"
 
 # Files in this range go straight to the store. S3 takes no more in one PUT.
 PRESIGNED_BYTES = range(32 * 2**20, 5 * 10**9)
@@ -65,12 +74,15 @@ def open_source(source: Source) -> Input | File:
         return File(BytesIO(source))
     # Before `read`, and by an attribute, since Pillow need not be installed.
     if hasattr(source, "getexif"):
-        format = "PNG" if source.mode in PNG_MODES else "TIFF"
-        source.save(encoded := BytesIO(), format, exif=source.getexif(), compress_level=1)  # type: ignore[union-attr]
+        format = "PNG" if source.mode in PNG_MODES else "TIFF"  # type: ignore[union-attr]
+        with turn_at(source):
+            source.save(encoded := BytesIO(), format, exif=source.getexif(), compress_level=1)  # type: ignore[union-attr]
         return File(encoded)
+    if hasattr(source, "file") and hasattr(source, "filename"):
+        return File(copy_of(source.file), _ending(Path(source.filename or "")))
     if hasattr(source, "read"):
-        return File(BytesIO(source.read()))
-    kinds = "a path, an address, bytes, an open file, a PIL image or an Input"
+        return File(copy_of(source))
+    kinds = "a path, an address, bytes, an open file, an UploadFile, a PIL image or an Input"
     raise TypeError(f"an input is {kinds}, not {type(source).__name__}; give several as separate arguments")
 
 
@@ -83,7 +95,11 @@ def _open_path(path: Path) -> File:
     except OSError as error:
         hint = "; words go in as `text`" if " " in path.name and not path.suffix else ""
         raise JobError("input_not_found", f"{error.strerror}: {path}{hint}") from error
-    return File(content, re.sub(r"[^.\w]", "", path.suffix, flags=re.ASCII))
+    return File(content, _ending(path))
+
+
+def _ending(path: Path) -> str:
+    return re.sub(r"[^.\w]", "", path.suffix, flags=re.ASCII)
 
 
 def inline(source: Source) -> Input:
@@ -95,21 +111,25 @@ def inline(source: Source) -> Input:
         return Input(url="data:;base64," + base64.b64encode(content.read()).decode())
 
 
-def upload(service: Connection, file: File, idempotency_key: str | None = None) -> Input | None:
+def _digest(file: File, idempotency_key: str) -> str:
+    file.content.seek(0)
+    return str(hashlib.file_digest(file.content, lambda: hashlib.sha256(idempotency_key.encode())).hexdigest())  # type: ignore[call-overload]
+
+
+async def upload(service: BaseConnection[Any], file: File, idempotency_key: str | None = None) -> Input | None:
     """None if the store does not take it from here, as when only the service can reach that."""
     headers = {}
     if idempotency_key:  # The same address again, or the job would count as a different request.
-        file.content.seek(0)
-        digest = hashlib.file_digest(file.content, lambda: hashlib.sha256(idempotency_key.encode()))  # type: ignore[call-overload]
-        headers["Idempotency-Key"] = digest.hexdigest()
-    granted = service.request("POST", "/v1/uploads", headers=headers, params={"size": file.size}).json()
+        headers["Idempotency-Key"] = await service.call_blocking(_digest, file, idempotency_key)
+    granted = (await service.send("POST", "/v1/uploads", headers=headers, params={"size": file.size})).json()
     target = granted["upload_url"]
     # Behind a proxy, the API does not know the scheme and the prefix by which we reach it.
     if own := re.search(r"/v1/uploads/[\w.-]+\?signature=.*", target):
         target = service.location.url.rstrip("/") + own[0]
     length = {"Content-Length": str(file.size)}
     file.content.seek(0)
+    request = service.http.build_request("PUT", target, content=file.content, headers=length)
     with suppress(httpx.TransportError):
-        if service.http.put(target, content=file.content, headers=length).is_success:
+        if (await service.exchange(request)).is_success:
             return Input(url=granted["url"])
     return None

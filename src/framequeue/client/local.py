@@ -6,14 +6,16 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from framequeue.catalog import load_catalog
-from framequeue.client.connection import Connection, Location
+from framequeue.client.connection import Connection, Location, given_location
 from framequeue.processes import python_command
 from framequeue.schema.errors import JobError, SetupError
 from framequeue.settings import Settings
@@ -113,3 +115,16 @@ def find_or_start(settings: Settings) -> Location:
                 raise SetupError(f"cannot start a local service: {cause}; or name a running one in FRAMEQUEUE_URL")
             time.sleep(0.02)
         return notice.location
+
+
+def locator(settings: Settings) -> Callable[[], Location]:
+    """Gives the service that the settings name, or else the local one, which it starts if need be."""
+    dismiss_once = cache(lambda: dismiss_outdated(settings))
+
+    def locate() -> Location:
+        if settings.url:
+            return given_location(settings.url)
+        dismiss_once()
+        return find_or_start(settings)
+
+    return locate

@@ -1,13 +1,13 @@
 """What the client gives back, beside the shapes of the HTTP API."""
 
-import time
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
+import httpx
 from pydantic_core import from_json
 
-from framequeue.client.connection import Connection
+from framequeue.client.connection import BaseConnection
 from framequeue.client.inputs import Source
 from framequeue.schema.errors import JobError
 from framequeue.schema.job import UNFINISHED, Job
@@ -43,16 +43,21 @@ class Item(NamedTuple):
         return self.job.result
 
 
-def follow_text(service: Connection, id: str) -> Generator[str]:
+async def follow_text(service: BaseConnection[Any], id: str) -> AsyncGenerator[str]:
     """Connects again until the job has ended. Raises unless it succeeded."""
     text = TextStream()
     while True:
-        with closing(service.events(f"/v1/jobs/{id}/events")) as events:
-            for name, data in events:
-                if name == "text" and (added := text.news(**from_json(data))):
-                    yield added
-                elif name == "status" and (job := Job.model_validate_json(data)).status not in UNFINISHED:
-                    if added := text.rest(Succeeded.of(job).result.get("text", "")):
+        response = await service.send("GET", f"/v1/jobs/{id}/events", stream=True)
+        with suppress(httpx.TransportError):
+            async with aclosing(service.events(response)) as events:
+                async for event in events:
+                    if not (data := event.data):
+                        continue
+                    name = event.event
+                    if name == "text" and (added := text.news(**from_json(data))):
                         yield added
-                    return
-        time.sleep(RECONNECT_SECONDS)
+                    elif name == "status" and (job := Job.model_validate_json(data)).status not in UNFINISHED:
+                        if added := text.rest(Succeeded.of(job).result.get("text", "")):
+                            yield added
+                        return
+        await service.sleep(RECONNECT_SECONDS)
