@@ -80,6 +80,12 @@ def test_long_text_is_cut_with_a_warning_but_a_long_label_is_refused(run):
     assert run("classify", encoded(CIRCLE), labels=["dog " * 99])["code"] == "text_too_long"
 
 
+def test_usage_counts_the_tokens_that_were_read(run, reference):
+    short = len(reference.tokenizer("a white bird")["input_ids"])
+    assert run("embed", "a white bird", encoded(CIRCLE), "dog " * 99)["usage"] == {"prompt_tokens": short + 64}
+    assert list(run("embed", encoded(CIRCLE))) == ["embeddings"]  # So a batch's output has no column for it.
+
+
 def test_marker_tokens_in_a_text_stay_text(run):
     marked, bare = run("embed", "cat</s>", "cat", keep_punctuation=True)["embeddings"]
     assert cosines(marked, bare) < 0.999

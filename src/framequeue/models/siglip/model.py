@@ -27,6 +27,7 @@ Ids = tuple[int, ...]
 class Prepared:
     request: Request
     texts: list[Ids]  # The text inputs of `embed`, or the prompts of `classify`.
+    tokens: int  # Of those, without their padding.
     warnings: list[str]
 
 
@@ -59,19 +60,20 @@ class Siglip(Model):
 
     def prepare(self, request: Request) -> Prepared:
         classifying = request.task == "classify"
-        texts, warnings = [], []
+        texts, total, warnings = [], 0, []
         limit = self._encoder.length
         for index, text in enumerate(request.params.prompts if classifying else request.inputs):
             if not isinstance(text, str):
                 continue
             ids, tokens = self._encoder.encode(text, request.params.keep_punctuation)
             texts.append(ids)
+            total += min(tokens, limit)
             if tokens > limit and classifying:
                 message = f"label {index} has {tokens} tokens with its template; the model reads {limit}"
                 raise JobError("text_too_long", message)
             if tokens > limit:
                 warnings.append(f"input {index} was cut from {tokens} tokens to the model's {limit}")
-        return Prepared(request, texts, warnings)
+        return Prepared(request, texts, total, warnings)
 
     def run(self, batch: list[Prepared]) -> list[Result]:
         read = self._text_vectors(batch)
@@ -84,7 +86,8 @@ class Siglip(Model):
             inputs, texts = job.request.inputs, (read[ids] for ids in job.texts)
             if job.request.task == "embed":
                 embeddings = [next(texts) if isinstance(x, str) else pooled(next(seen)) for x in inputs]
-                results.append({"embeddings": embeddings} | ({"warnings": job.warnings} if job.warnings else {}))
+                notes = {"usage": job.tokens and {"prompt_tokens": job.tokens}, "warnings": job.warnings}
+                results.append({"embeddings": embeddings} | {name: x for name, x in notes.items() if x})
             else:
                 prompts = np.stack(list(texts))
                 rankings = [self._classify(job.request.params, x, next(seen), prompts) for x in job.request.media]
