@@ -95,6 +95,8 @@ async def _handle(request: Request, error: Exception) -> Response:
     match error:
         case JobError():
             return problem(scope, error)
+        case HTTPException(status_code=404) if advice := openai.route_advice(scope["path"]):
+            return openai.error_response(404, "not_found", without_secrets_in(advice), None)
         case HTTPException(status_code=status):
             return _respond(scope, status, HTTPStatus(status).name.lower(), error.detail, error.headers)
         case RequestValidationError():
