@@ -58,6 +58,8 @@ pins:
 	echo 'numpy<2.1' | $(COMPILE) pyproject.toml --extra neuron --constraints - \
 		--no-emit-package numpy --no-emit-package transformers \
 		--python-platform x86_64-manylinux_2_39 --python-version 3.12 --output-file constraints-neuron.txt
+	printf '%s\n' langchain-openai litellm | $(COMPILE) - \
+		--universal --python-version 3.11 --output-file tests/api/openai_clients/requirements.txt
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos

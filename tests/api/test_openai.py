@@ -9,6 +9,8 @@ from tests.support.inputs import BLUE, GREEN, RED, picture, video
 from tests.support.servers import eventually
 from tests.support.usage import jobs_of
 
+TOOL = {"type": "function", "function": {"name": "f"}}
+
 
 @pytest.fixture
 def sdk(service, key):
@@ -42,6 +44,7 @@ def test_embeddings_are_the_jobs_own_in_either_encoding(sdk, client):
     expected = client.run("embed", text=texts[:2]).result["embeddings"] * 150
     for options in ({}, {"encoding_format": "float", "dimensions": 3}):  # By itself, the package asks for base64.
         reply = sdk.embeddings.create(model="palette", input=texts, **options)
+        assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (450, 450)
         assert [x.index for x in reply.data] == list(range(300))
         assert [x.embedding for x in reply.data] == [pytest.approx(vector) for vector in expected]
     (packed,) = sdk.embeddings.create(model="palette", input="red", encoding_format="base64").data
@@ -111,6 +114,34 @@ def test_hanging_up_cancels(sdk, client):
     eventually(lambda: not jobs_of(client))
 
 
+def test_fields_that_ask_nothing_of_the_answer_pass(sdk):
+    (message,) = asking("hi")
+    message["name"] = "ada"
+    message["content"][0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
+    message["content"][1]["image_url"]["detail"] = "original"
+    bookkeeping = {"metadata": {"order": "7"}, "safety_identifier": "u1", "service_tier": "flex"}
+    bookkeeping |= {"prompt_cache_key": "k", "prompt_cache_retention": "24h", "prompt_cache_options": {"ttl": "30m"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}
+    for options in (bookkeeping, {"tools": [TOOL], "tool_choice": allowed}, {"functions": [TOOL["function"]]}):
+        assert chat(sdk, [message], **options).choices[0].message.content == "image:red hi"
+    as_open_webui = chat(sdk, asking("hi"), tools=[TOOL], stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in as_open_webui) == "image:red hi"
+
+
+def test_a_route_that_we_lack_points_to_our_own(sdk, service):
+    cases = {
+        "use /openai/v1/chat/completions": lambda: sdk.responses.create(model="parrot", input="hi"),
+        "use /v1/batches": lambda: sdk.batches.retrieve("7"),
+        "use /v1/uploads": lambda: sdk.files.create(file=picture(), purpose="vision"),
+        "goes to /v1/jobs": lambda: sdk.audio.speech.create(model="parrot", voice="ash", input="hi"),
+        "ends in /openai/v1": lambda: chat(sdk.with_options(base_url=f"{service.url}/v1"), asking("hi")),
+    }
+    for advice, call in cases.items():
+        with pytest.raises(openai.NotFoundError, match=advice):
+            call()
+    assert service.get("/v1/absent").json()["detail"] == "Not Found"
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -118,7 +149,11 @@ def test_hanging_up_cancels(sdk, client):
         {"frequency_penalty": 0.5},
         {"logprobs": True},
         {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"tool_choice": "required"},
+        {"tool_choice": TOOL},
+        {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [TOOL]}}},
+        {"function_call": {"name": "f"}},
+        {"reasoning_effort": "high"},
         {"store": True},
         {"max_tokens": 0},
     ],

@@ -28,7 +28,9 @@ class Palette(Model):
         return [self.embed(x) if x.task == "embed" else self.classify(x) for x in batch]
 
     def embed(self, request):
-        return {"embeddings": [unit(colour(given)) for given in request.inputs]}
+        words = sum(len(given.split()) for given in request.inputs if isinstance(given, str))
+        usage = {"usage": {"prompt_tokens": words}} if words else {}
+        return {"embeddings": [unit(colour(given)) for given in request.inputs]} | usage
 
     def classify(self, request):
         labels, (shown,) = request.params.labels, request.media

@@ -18,7 +18,7 @@ from framequeue.schema.request import Input
 from framequeue.schema.text_stream import TextStream
 
 HIGH_DETAIL_TILES = 5  # Two by two, and the whole picture.
-NOT_PARAMS = {"model", "messages", "stream", "stream_options", "max_completion_tokens", "max_tokens", "user"}
+NOT_PARAMS = {"model", "messages", "stream", "stream_options", "max_completion_tokens", "max_tokens"}
 
 
 def _conversation(messages: list[ChatMessage]) -> tuple[list[Input], dict[str, Any]]:
@@ -32,7 +32,7 @@ def _conversation(messages: list[ChatMessage]) -> tuple[list[Input], dict[str, A
             content.append(part.text if isinstance(part, TextPart) else len(inputs))
             if not isinstance(part, TextPart):
                 inputs.append(Input(url=part.address.url))
-                if part.address.detail == "high":
+                if part.address.detail in ("high", "original"):
                     params["max_tiles"] = HIGH_DETAIL_TILES
         texts = [x for x in content if isinstance(x, str)]
         if len(texts) == 1:  # Clients put a question first, and the models were taught with it last.

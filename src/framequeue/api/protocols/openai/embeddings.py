@@ -37,6 +37,7 @@ async def embed(call: ModelRequest, asked: EmbeddingRequest) -> dict[str, Any]:
     inputs = [_input(number, given, asked.modality) for number, given in enumerate(asked.input)]
     vectors: list[list[float]] = []
     warnings: list[str] = []
+    tokens = 0
     for first in range(0, len(inputs), MAX_INPUTS):
         counted = f"counting from input {first}: " if first else ""
         try:
@@ -44,6 +45,7 @@ async def embed(call: ModelRequest, asked: EmbeddingRequest) -> dict[str, Any]:
         except JobError as error:
             raise type(error)(error.code, counted + error.message) from error
         vectors += result["embeddings"]
+        tokens += result.get("usage", {}).get("prompt_tokens", 0)
         warnings += [counted + warning for warning in result.get("warnings", ())]
         if asked.dimensions not in (None, size := len(vectors[0])):
             raise JobError("invalid_request", f"dimensions: {asked.model} gives {size}, and cannot be cut to another")
@@ -51,6 +53,6 @@ async def embed(call: ModelRequest, asked: EmbeddingRequest) -> dict[str, Any]:
         {"object": "embedding", "index": index, "embedding": _encoded(vector, asked.encoding_format)}
         for index, vector in enumerate(vectors)
     ]
-    uncounted = {"prompt_tokens": 0, "total_tokens": 0}  # Clients need the field, and `embed` counts no tokens.
-    reply = {"object": "list", "model": asked.model, "data": data, "usage": uncounted}
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    reply = {"object": "list", "model": asked.model, "data": data, "usage": usage}
     return reply | ({"warnings": warnings} if warnings else {})

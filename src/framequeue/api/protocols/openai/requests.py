@@ -12,17 +12,24 @@ class Strict(BaseModel):
 
     # Fields that a job has no match for, and the values with which they ask for nothing.
     idle: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Fields that ask nothing of the answer, whatever their value.
+    ignored: ClassVar[set[str]] = set()
 
     @model_validator(mode="before")
     @classmethod
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: x for name, x in given.items() if x is not None and x not in cls.idle.get(name, ())}
+        return {name: x for name, x in given.items() if not cls._asks_nothing(name, x)}
+
+    @classmethod
+    def _asks_nothing(cls, name: str, value: Any) -> bool:
+        return value is None or name in cls.ignored or value in cls.idle.get(name, ())
 
 
 class EmbeddingRequest(Strict):
     idle: ClassVar = {"dimensions": (0,)}
+    ignored: ClassVar = {"user"}
 
     model: str
     input: list[str] = Field(min_length=1, max_length=MAX_EMBEDDING_INPUTS, description="A string, or a list.")
@@ -31,19 +38,19 @@ class EmbeddingRequest(Strict):
     )
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, description="Only the model's own.")
-    user: str = ""
 
     @field_validator("input", mode="before")
     @classmethod
     def _one_or_many(cls, given: Any) -> Any:
         if isinstance(given, list) and any(isinstance(x, int | list) for x in given):
-            raise ValueError("token ids are those of another model; send the text itself")
+            remedy = "send the text itself, as LangChain does with check_embedding_ctx_length=False"
+            raise ValueError(f"token ids are those of another model; {remedy}")
         return [given] if isinstance(given, str) else given
 
 
 class Address(Strict):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -51,23 +58,29 @@ class Address(Strict):
         return {"url": given} if isinstance(given, str) else given
 
 
-class TextPart(Strict):
+class Part(Strict):
+    ignored: ClassVar = {"prompt_cache_breakpoint", "cache_control"}
+
+
+class TextPart(Part):
     type: Literal["text"]
     text: str
 
 
-class ImagePart(Strict):
+class ImagePart(Part):
     type: Literal["image_url"]
     address: Address = Field(alias="image_url")
 
 
-class VideoPart(Strict):
+class VideoPart(Part):
     type: Literal["video_url"]
     address: Address = Field(alias="video_url")
 
 
 class ChatMessage(Strict):
     idle: ClassVar = {"annotations": ([],), "tool_calls": ([],)}
+    # LiteLLM adds the last to each reply, which then comes back as a turn of the conversation.
+    ignored: ClassVar = {"name", "cache_control", "provider_specific_fields"}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: list[Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]] = Field(
@@ -81,7 +94,7 @@ class ChatMessage(Strict):
 
 
 class StreamOptions(Strict):
-    idle: ClassVar = {"include_obfuscation": (False,)}
+    ignored: ClassVar = {"include_obfuscation"}
 
     include_usage: bool = False
 
@@ -96,11 +109,17 @@ class ChatRequest(Strict):
         "top_logprobs": (0,),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
-        "tools": ([],),
         "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
-        "service_tier": ("auto", "default"),
+        "function_call": ("none", "auto"),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
         "store": (False,),
+    }
+    ignored: ClassVar = {
+        *("user", "safety_identifier", "metadata"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction", "service_tier"),
+        # A model is free to call none of the tools on offer. Open WebUI offers its own with every request.
+        *("tools", "functions", "parallel_tool_calls"),
     }
 
     model: str
@@ -109,7 +128,6 @@ class ChatRequest(Strict):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
-    user: str = ""
 
     # The parameters of `caption` that go by the same name. The task checks their ranges.
     temperature: float | None = None
@@ -123,3 +141,10 @@ class ChatRequest(Strict):
     start: float | None = None
     end: float | None = None
     sampling: str | None = None
+
+    @classmethod
+    def _asks_nothing(cls, name: str, value: Any) -> bool:
+        match name, value:
+            case "tool_choice", {"allowed_tools": {"mode": "auto"}}:
+                return True
+        return super()._asks_nothing(name, value)
