@@ -18,13 +18,15 @@ from typer.main import get_command
 
 from examples.demo import SHAPES, draw, make_samples
 from framequeue.cli.main import app
+from tests.api.openai_clients import environment
 from tests.support.servers import Site, eventually, free_port
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/**/*.md"), *ROOT.glob("ops/*.md")])]
 # The smaller captioner, which other tests download too, and with no tuning to wait for.
 CATALOG = '[models.smolvlm2-256m]\ndefault_for = ["caption"]\nprecision = "exact"\n'
-SERVERS = {"framequeue serve": 8000, "python receiver.py": 8001}
+SERVERS = {"framequeue serve": 8000, "python receiver.py": 8001, "uvicorn web:app --port 8002": 8002}
+CELERY_WORKER = "celery --app shop worker --concurrency 2"
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.computing]
 
@@ -61,8 +63,10 @@ class Reader:
             code = re.sub("|".join(map(re.escape, self.own)), lambda found: self.own[found[0]], written)
             if named := re.match(r"# (\w+\.(py|toml))\n", code):
                 (self.folder / named[1]).write_text(code)
-            elif written.strip() in SERVERS:
-                self.leave_running(code, self.ports[SERVERS[written.strip()]])
+            elif written.strip() in (*SERVERS, CELERY_WORKER):
+                self.leave_running(code, self.ports.get(SERVERS.get(written.strip())))
+            elif re.search(r"(?m)^(from|import) (langchain_openai|litellm)", code):
+                printed += environment.run(code, self.folder)
             elif kind == "text":
                 eventually(lambda lines=code: set(lines.splitlines()) <= set(self.log.read_text().splitlines()), 300)
             else:
@@ -72,7 +76,7 @@ class Reader:
     def leave_running(self, command, port):
         with self.log.open("a") as log:
             process = self.site.spawn(shlex.split(command), env=self.variables, cwd=self.folder, stdout=log)
-        eventually(lambda: listens(port), 120, alive=process)
+        eventually(lambda: not port or listens(port), 120, alive=process)
 
     def shell(self, code):
         # tests/project/test_packaging.py really installs the package, and really runs the demo.
@@ -154,7 +158,25 @@ def test_moderating_uploads(reader):
 def test_the_client_and_openai_pages(reader):
     printed = reader.follow("docs/client.md")
     assert re.search(r"(?i)\bred\b", printed) and printed.count(" 768\n") == 3 and printed.endswith("triangle.webp\n")
-    assert re.search(r"(?is)2 texts and a picture of 768 numbers.*\bred\b", reader.follow("docs/openai.md"))
+    printed = reader.follow("docs/openai.md")
+    assert re.search(r"(?is)2 texts and a picture of 768 numbers.*\bred\b.*LangChain", printed)
+    for name in ("LangChain", "LiteLLM"):
+        assert re.search(rf"(?i){name}: [^\n]*\bred\b[^\n]*\n768 numbers", printed)
+
+
+@pytest.mark.slow
+def test_calling_from_celery(reader, site):
+    reader.own["redis://localhost:6379/0"] = site.start_valkey().valkey.url.replace("unix://", "redis+socket://")
+    printed = reader.follow("docs/how-to/call-from-celery.md").splitlines()
+    assert re.search(r"(?i)\bred\b", printed[0])
+    assert printed[1:] == ["{'a circle': 1, 'a square': 1, 'a triangle': 1}", "unsupported_media"]
+
+
+@pytest.mark.slow
+def test_calling_from_asyncio(reader):
+    printed = reader.follow("docs/how-to/call-from-asyncio.md")
+    assert re.search(r'(?is)"label":"a drawing","caption":"[^"]*\b(red|circle)\b.*cannot be read.* 422\n', printed)
+    assert printed.count(" 768\n") == 3 and re.search(r"(?i)\bred\b", printed.splitlines()[-1])
 
 
 def test_adding_a_model(site):
