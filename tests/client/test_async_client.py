@@ -167,6 +167,7 @@ async def test_a_batch_with_a_watcher_that_is_a_coroutine(ours, folder):
     assert (await ours.search(folder / "out", image=picture(RED)))[0].uri.endswith("red.png")
 
 
+@pytest.mark.slow
 async def test_the_first_request_starts_the_local_service(site):
     with patch.dict(os.environ, site.environment):
         async with AsyncClient() as client:

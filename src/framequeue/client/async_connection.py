@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
+from http.cookiejar import CookieJar
 from typing import Any
 
 import httpx
@@ -10,9 +11,11 @@ from httpx_sse import EventSource, ServerSentEvent
 from pydantic import SecretStr
 
 from framequeue.client.blocking import Result
-from framequeue.client.connection import BaseConnection, Location
+from framequeue.client.connection import LIMITS, TIMEOUT, BaseConnection, Location
 
 READ_BYTES = 2**20
+# At each request, httpx's pool takes time by the square of its connections, and a loop may wait for hundreds of jobs.
+POOLS = 32
 
 
 class _ReadInThread(httpx.AsyncByteStream):
@@ -36,25 +39,39 @@ class _ReadInThread(httpx.AsyncByteStream):
 
 class AsyncConnection(BaseConnection[httpx.AsyncClient]):
     def __init__(self, locate: Callable[[], Location], key: SecretStr | None, *, patient: bool = True) -> None:
-        super().__init__(httpx.AsyncClient, locate, key, patient=patient)
-        self._opening = asyncio.Lock()
-        self._is_open = False
+        super().__init__(locate, key, patient=patient)
+        self._opening: asyncio.Task[None] | None = None
+        self._pools: dict[httpx.AsyncClient, int] = {}  # With their requests in flight.
+
+    def _make_http(self, *, trust_env: bool) -> httpx.AsyncClient:
+        shared: dict[str, Any] = {"verify": httpx.create_ssl_context(trust_env=trust_env), "cookies": CookieJar()}
+        pools = [httpx.AsyncClient(timeout=TIMEOUT, limits=LIMITS, trust_env=trust_env, **shared) for _ in range(POOLS)]
+        self._pools = dict.fromkeys(pools, 0)
+        return pools[0]
 
     async def close(self) -> None:
-        if self._is_open:
-            await self.http.aclose()
+        for pool in self._pools:
+            await pool.aclose()
 
     async def send(self, method: str, path: str, **options: Any) -> httpx.Response:
-        async with self._opening:
-            if not self._is_open:  # Only now, since a local service may have to start.
-                await self.call_blocking(self._open)
-                self._is_open = True
+        # Only now, since a local service may have to start.
+        self._opening = self._opening or asyncio.create_task(asyncio.to_thread(self._open))
+        try:
+            await asyncio.shield(self._opening)
+        except Exception:
+            self._opening = None  # The next request tries again.
+            raise
         return await super().send(method, path, **options)
 
     async def exchange(self, request: httpx.Request, *, stream: bool = False) -> httpx.Response:
         if isinstance(request.stream, httpx.SyncByteStream) and not isinstance(request.stream, httpx.ByteStream):
             request.stream = _ReadInThread(request.stream)
-        response = await self.http.send(request, stream=stream)
+        pool = min(self._pools, key=self._pools.__getitem__)
+        self._pools[pool] += 1
+        try:
+            response = await pool.send(request, stream=stream)
+        finally:
+            self._pools[pool] -= 1
         if not response.is_success:
             await response.aread()
         return response

@@ -20,6 +20,7 @@ from framequeue.schema.errors import JobError, SetupError, TransientError
 OUTAGE_PATIENCE_SECONDS = 30
 BUSY_PATIENCE_SECONDS = 600
 TIMEOUT = httpx.Timeout(120, connect=10)
+LIMITS = httpx.Limits(max_connections=None)
 PASSING_STATUSES = (429, 502, 503, 504)
 
 Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
@@ -38,11 +39,8 @@ def given_location(url: str) -> Location:
 class BaseConnection(ABC, Generic[Http]):
     """A subclass says how to wait: by blocking its thread, or in an event loop."""
 
-    def __init__(
-        self, kind: type[Http], locate: Callable[[], Location], key: SecretStr | None, *, patient: bool = True
-    ) -> None:
+    def __init__(self, locate: Callable[[], Location], key: SecretStr | None, *, patient: bool = True) -> None:
         """`locate` is asked again after a lost connection. Unless it is `patient`, it never waits to try again."""
-        self._kind: type[Http] = kind
         self._locate = locate
         self._patient = patient
         self._reached = False
@@ -50,6 +48,9 @@ class BaseConnection(ABC, Generic[Http]):
         if not secret.isprintable():
             raise SetupError("the key has a line break or a control character in it; copy it again")
         self._authorization = {"Authorization": f"Bearer {secret}".encode()} if secret else {}
+
+    @abstractmethod
+    def _make_http(self, *, trust_env: bool) -> Http: ...
 
     @abstractmethod
     async def exchange(self, request: httpx.Request, *, stream: bool = False) -> httpx.Response:
@@ -71,7 +72,7 @@ class BaseConnection(ABC, Generic[Http]):
         # A proxy from the environment must not get the pictures that are meant for this machine.
         local = urlsplit(self.location.url).hostname in ("localhost", "127.0.0.1", "::1")
         # It has no key of its own, so that it can also talk to the store.
-        self.http: Http = self._kind(timeout=TIMEOUT, limits=httpx.Limits(max_connections=None), trust_env=not local)
+        self.http: Http = self._make_http(trust_env=not local)
 
     async def send(
         self, method: str, path: str, *, headers: dict[str, str] | None = None, stream: bool = False, **options: Any
@@ -119,8 +120,11 @@ class Connection(BaseConnection[httpx.Client]):
     """Blocks its thread."""
 
     def __init__(self, locate: Callable[[], Location], key: SecretStr | None, *, patient: bool = True) -> None:
-        super().__init__(httpx.Client, locate, key, patient=patient)
+        super().__init__(locate, key, patient=patient)
         self._open()
+
+    def _make_http(self, *, trust_env: bool) -> httpx.Client:
+        return httpx.Client(timeout=TIMEOUT, limits=LIMITS, trust_env=trust_env)
 
     def close(self) -> None:
         self.http.close()
