@@ -1,6 +1,7 @@
 """A task for the user's own Celery app, which runs a job without holding one of that app's slots."""
 
 import hashlib
+import math
 import os
 import random
 import time
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 from celery import Celery, Task
 from celery.exceptions import Reject
 from celery.signals import task_revoked
+from kombu import Exchange, Queue
 from pydantic_core import to_json
 
 from framequeue.client import Client, Input, JobError, SetupError
@@ -114,6 +116,21 @@ def _come_back(
 ) -> NoReturn:
     kwargs = task.request.kwargs | {"_job": job, "_away_since": away_since}
     try:
-        raise task.retry(kwargs=kwargs, countdown=round(pace.pause(task.request.retries), 2), exc=fault)
+        raise task.retry(kwargs=kwargs, exc=fault, **_delayed(task, pace.pause(task.request.retries)))
     except Reject as unsent:  # The broker did not take the next delivery, and Celery would drop this one too.
         raise Reject(unsent.reason, requeue=True) from unsent
+
+
+def _delayed(task: Task, seconds: float) -> dict[str, Any]:
+    """The options that make the next delivery come later."""
+    if task.app.connection_for_write().transport.driver_type != "amqp":
+        return {"countdown": round(seconds, 2)}
+    # A countdown is spent in a worker. RabbitMQ 4 sends that worker nothing more once a few tasks wait there, so the
+    # message waits in a queue that nobody reads, and goes back to its own when it expires. Only the first message of
+    # a queue can expire, so there is a queue for each power of two.
+    exchange, routing_key = (task.request.delivery_info[name] or "" for name in ("exchange", "routing_key"))
+    longest = 2 ** max(0, math.ceil(math.log2(seconds)))
+    name = ".".join(filter(None, ["framequeue.waiting", exchange, routing_key, f"{longest}s"]))
+    way_back = {"x-dead-letter-exchange": exchange, "x-dead-letter-routing-key": routing_key}
+    queue = Queue(name, Exchange(""), name, message_ttl=longest, queue_arguments=way_back)
+    return {"countdown": 0, "queue": queue, "exchange": "", "routing_key": name, "expiration": seconds}

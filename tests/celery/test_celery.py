@@ -1,10 +1,12 @@
-"""`framequeue.celery`, in a real `celery worker` of two slots, with a Valkey of its own as broker."""
+"""`framequeue.celery`, in a real `celery worker` of two slots, with Valkey or RabbitMQ as its broker."""
 
+import gc
 import os
 import secrets
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +18,7 @@ from kombu.exceptions import OperationalError
 
 from framequeue import Client, JobError, SetupError
 from framequeue import celery as integration
+from tests.celery.rabbitmq import rabbitmq
 from tests.celery.users_app import make
 from tests.client.test_client import strongest, unreliable_proxy
 from tests.support.inputs import BLUE, GREEN, RED, picture
@@ -28,11 +31,11 @@ HOLD = {"task": "caption", "params": {"prompt": "hold"}}
 class Shop:
     """The app, its broker and its workers."""
 
-    def __init__(self, site, url, key=""):
+    def __init__(self, site, url, key="", broker=None):
         self.site = site.start_valkey()
-        broker = site.valkey.url.replace("unix://", "redis+socket://")
-        self.app = make(broker, broker)
-        self._variables = {"CELERY_BROKER_URL": broker, "CELERY_RESULT_BACKEND": broker}
+        backend = site.valkey.url.replace("unix://", "redis+socket://")
+        self.app = make(broker or backend, backend)
+        self._variables = {"CELERY_BROKER_URL": broker or backend, "CELERY_RESULT_BACKEND": backend}
         self._variables |= {"FRAMEQUEUE_URL": url, "FRAMEQUEUE_KEY": key}
 
     def start_worker(self):
@@ -167,16 +170,18 @@ def test_a_message_stays_if_the_broker_does_not_take_the_next():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("killed", [False, True], ids=["undisturbed", "killed"])
+@pytest.mark.parametrize("killed", [False, True], ids=["on Valkey", "on RabbitMQ, with its worker killed"])
 def test_a_chord_over_500_jobs(site, gate, tmp_path_factory, killed):
+    """On Redis, Celery itself loses a message that a worker is just taking as it is killed."""
     api = site.start_valkey().listen("api")
     site.worker(api)
 
     def made():
         return api.get("/v1/jobs?limit=1000").json()["jobs"]
 
-    with Site(tmp_path_factory.mktemp("shop")) as own:
-        shop = Shop(own, str(api.base_url))
+    running = rabbitmq(tmp_path_factory.mktemp("rabbitmq")) if killed else nullcontext()
+    with running as broker, Site(tmp_path_factory.mktemp("shop")) as own:
+        shop = Shop(own, str(api.base_url), broker=broker)
         app, worker, words = shop.app, shop.start_worker(), [str(number) for number in range(500)]
         params = {"gate": str(gate.path)}
         result = chord(app.run.s({"text": x}, task="echo", params=params) for x in words)(app.field.s("seen"))
@@ -188,9 +193,13 @@ def test_a_chord_over_500_jobs(site, gate, tmp_path_factory, killed):
             assert len(made()) < 500
             shop.start_worker()
         eventually(lambda: len(made()) >= 500, 120)
-        for number in range(20):  # No job can end yet, so each of these has found a slot among 500 waiting tasks.
+        if killed:  # None waits in the worker, where a few would keep RabbitMQ from sending it any other task.
+            assert not any(app.control.inspect(timeout=60, limit=1).scheduled().values())
+        for number in range(5):  # No job can end yet, so each of these has found a slot among 500 waiting tasks.
             assert app.same.delay(number).get(60) == number
         assert not result.ready()
         gate.open()
         assert result.get(150) == [[x] for x in words]
+        del result
+        gc.collect()  # A result unsubscribes as it goes, and needs its Valkey for that.
     assert [job["status"] for job in made()] == ["succeeded"] * 500

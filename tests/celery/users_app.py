@@ -7,9 +7,6 @@ from framequeue.celery import register
 
 def make(broker=None, backend=None, **service):
     app = Celery("shop", broker=broker, backend=backend, set_as_current=False)
-    # Redis hands a killed worker's messages to another only after this long, which is an hour by default.
-    timing = {"visibility_timeout": 30, "unacked_restore_interval": 1, "unacked_restore_throttle": 1}
-    app.conf.broker_transport_options = timing
     app.run = register(app, **service)
 
     @app.task(name="same", shared=False)
