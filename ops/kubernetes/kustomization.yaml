@@ -4,8 +4,8 @@ kind: Kustomization
 namespace: framequeue
 resources: [api.yaml, dispatcher.yaml, worker-gpu.yaml, monitoring.yaml]
 images:
-  - { name: framequeue-api, newName: registry.example.com/framequeue-api, newTag: 0.5.0 }
-  - { name: framequeue-cuda, newName: registry.example.com/framequeue-cuda, newTag: 0.5.0 }
+  - { name: framequeue-api, newName: registry.example.com/framequeue-api, newTag: 0.6.0 }
+  - { name: framequeue-cuda, newName: registry.example.com/framequeue-cuda, newTag: 0.6.0 }
 configMapGenerator:
   - name: framequeue
     literals:
