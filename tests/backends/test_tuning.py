@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ class Machine:
         for module, clock in ((contest.time, "perf_counter"), (tuning.time, "process_time")):
             monkeypatch.setattr(module, clock, lambda: self.now)
         monkeypatch.setattr(contest, "is_quiet", lambda threads: self.quiet)
+        monkeypatch.setattr(tuning, "gc", Mock())  # After other tests, each collection takes most of a second.
 
     def work(self, name, *seconds):
         times = itertools.cycle(seconds)

@@ -3,6 +3,7 @@
 import pytest
 
 from framequeue import Client
+from framequeue.client.operations import Operations
 from framequeue.schema.errors import JobError
 from framequeue.state.batches import Lease, NewItem, get, steer
 from framequeue.state.claims import Outcome
@@ -68,17 +69,19 @@ def test_a_pause_that_is_sent_again_over_http_does_not_undo_a_resume(batches, so
     batches.steer(batch, "cancel")
 
 
-def test_a_watching_client_does_not_undo_a_resume(batches, source, out):
+def test_a_watching_client_does_not_undo_a_resume(batches, source, out, monkeypatch):
     fill(source, 1)
     batch = batches.steer(batches.start(source, out, model="unstaffed"), "pause")
 
-    class Overtaken(Client):
-        def batch(self, id):
-            seen = super().batch(id)
-            batches.steer(batch, "resume")
-            return seen
+    look = Operations.batch
 
-    with Overtaken(str(batches.api.base_url)) as client:
+    async def overtaken(operations, id):
+        seen = await look(operations, id)
+        batches.steer(batch, "resume")
+        return seen
+
+    monkeypatch.setattr(Operations, "batch", overtaken)
+    with Client(str(batches.api.base_url)) as client:
         client.wait_batch(batch["id"])
     assert batches.get(batch)["status"] == "running"
     batches.steer(batch, "cancel")

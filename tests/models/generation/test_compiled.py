@@ -10,7 +10,7 @@ from framequeue.models import loading
 from tests.models.generation.checkpoints import CLASSES, llava, qformer_video, qwen3_5
 from tests.models.generation.driving import answer, load, picture
 
-pytestmark = pytest.mark.computing
+pytestmark = [pytest.mark.computing, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,6 @@ def test_every_engine_is_faithful_and_a_second_start_reads_no_weights(checkpoint
     assert answer(first, picture(first), **options) == answer(second, picture(second), **options)
 
 
-@pytest.mark.slow
 def test_a_model_that_sees_by_itself_reads_in_torch_and_steps_in_a_graph(checkpoint):
     model, exact = (load(CLASSES[llava], checkpoint(llava), precision=x) for x in ("auto", "exact"))
     assert model.backend.precisions["decoder"] in STEP_ENGINES
@@ -46,7 +45,6 @@ def test_a_model_that_sees_by_itself_reads_in_torch_and_steps_in_a_graph(checkpo
     assert ours["scores"][0]["logprobs"] == pytest.approx(theirs["scores"][0]["logprobs"], abs=0.15)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("make", "room_needed"), [(qwen3_5, 1), (qformer_video, 1e12)], ids=["own state", "too large"])
 def test_a_model_that_cannot_be_exported_gets_faster_layers(checkpoint, monkeypatch, make, room_needed):
     monkeypatch.setattr(subjects, "MEMORY_TO_EXPORT", room_needed)

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from framequeue.models import Frames, sample_pictures
+from framequeue.models.image_text.model import default_prompt
 from tests.api.test_event_stream import events, read_until
 from tests.media.test_animations import animation
 from tests.models.generation import reference
@@ -48,7 +49,7 @@ def smol(service, *inputs, task="caption", **params):
 def test_a_photo_streams_transformers_own_text_and_scores_as_it_was_generated(service):
     plain = reference.ImageText("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     photo = sample_pictures((900, 620), 4)[1]
-    expected = plain.generate(Frames("image", photo[None], None), "Describe this image.", max_new_tokens=12)
+    expected = plain.generate(Frames("image", photo[None], None), default_prompt("image"), max_new_tokens=12)
     file = encoded(Image.fromarray(photo))
     job = service.submit(file, task="caption", model="smolvlm2-256m", params={"max_new_tokens": 12})
     stream = list(events(service, job))

@@ -7,8 +7,6 @@ import typer
 from typer import Option
 
 from framequeue.cli.commands.options import Json
-from framequeue.schema.media import FrameChoice, Sampling
-from framequeue.schema.request import MAX_FPS
 
 
 def frames(
@@ -20,13 +18,15 @@ def frames(
     fps: Annotated[float | None, Option(help="Frames a second, in place of --count.")] = None,
     start: Annotated[float, Option(min=0, help="In seconds.")] = 0,
     end: Annotated[float | None, Option(min=0, help="In seconds.")] = None,
-    sampling: Sampling = "auto",
+    sampling: Literal["auto", "exact", "keyframes"] = "auto",
     segments: Annotated[Literal["shots"] | None, Option(help="Also save the frames of each shot.")] = None,
     segment_seconds: Annotated[float | None, Option(min=0.01, help="The length of a segment, at most.")] = None,
     as_json: Json = False,
 ) -> None:
     """Save what the models are shown, at full size."""
     from framequeue.cli.frames import save_all
+    from framequeue.schema.media import FrameChoice
+    from framequeue.schema.request import MAX_FPS
 
     if fps is not None and (count or not 0 < fps <= MAX_FPS):
         raise typer.BadParameter(f"give a rate above 0 and up to {MAX_FPS}, and no --count", param_hint="--fps")
