@@ -11,6 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
+from benchmarks.ceilings import promising_floats
 from benchmarks.generate import ASKED, MODEL, STEPS, stand_in
 from benchmarks.table.inputs import Inputs
 from benchmarks.table.interfaces import Work, serving, through_each
@@ -24,7 +25,7 @@ TOKENS = 48
 def _plain(folder: Path, work: Work, prompt_tokens: int) -> float:
     """Inputs a second, with the text in one batch. It is spared the picture's tokeniser, which is tiny here."""
     diffusers.utils.logging.disable_progress_bar()
-    llama = transformers.LlamaForCausalLM.from_pretrained(folder / "llama", dtype=torch.float32)
+    llama = transformers.LlamaForCausalLM.from_pretrained(folder / "llama", dtype=promising_floats()[0])
     painter = diffusers.StableUnCLIPImg2ImgPipeline.from_pretrained(folder / "unclip")
     painter.set_progress_bar_config(disable=True)
     began = time.perf_counter()
