@@ -66,7 +66,7 @@ def test_a_fast_engine_with_wrong_answers_loses(tmp_path, monkeypatch):
             return lambda rows: rows
 
     monkeypatch.setattr(subjects, "ENGINES", {"careless": Careless("careless", "careless")})
-    tuning = qualify(subjects.Network(network, SAMPLES, 1), tmp_path, lambda step: None)
+    tuning = qualify(subjects.Network(network, SAMPLES, 1), tmp_path, 1, lambda step: None)
     assert ([trial.faithful() for trial in tuning.trials], tuning.contenders) == ([False, True], [EAGER])
 
 
@@ -93,7 +93,7 @@ def graphs_win(monkeypatch):
     """A module this small may be quickest in torch, which keeps no graph. Gives the list of tunings."""
     tunings = []
 
-    def only_export(subject, folder, report):
+    def only_export(subject, folder, threads, report):
         assert "onnxruntime-int8" in subject.prepare(folder)
         ENGINES[winner := "onnxruntime-int8"].graph(folder)
         tunings.append(Tuning(trials=[], contenders=[winner], winner=winner, settled=True))

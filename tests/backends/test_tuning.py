@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from unittest.mock import Mock
 
 import numpy as np
@@ -26,8 +27,7 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.now, self.quiet, self.turns = 0, True, []
-        for module, clock in ((contest.time, "perf_counter"), (tuning.time, "process_time")):
-            monkeypatch.setattr(module, clock, lambda: self.now)
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(contest, "is_quiet", lambda threads: self.quiet)
         monkeypatch.setattr(tuning, "gc", Mock())  # After other tests, each collection takes most of a second.
 
@@ -109,9 +109,14 @@ def test_a_quiet_machine_chooses_once(machine, start):
 def test_a_choice_made_on_a_busy_machine_does_not_stick(machine, start):
     machine.quiet = False
     for _ in range(2 * tuning.MOST_CONTESTS):
-        assert start({PROMISING: 1.2, OTHER: 1, FLOATS: 3}) == (PROMISING, {PROMISING, OTHER})
+        assert start({PROMISING: 1, OTHER: 5}) == (PROMISING, {PROMISING, OTHER})
     machine.quiet = True
     assert start({PROMISING: 1.2, OTHER: 1}) == (OTHER, {OTHER})
+
+
+def test_an_engine_that_is_far_slower_is_timed_only_once(machine, start):
+    assert start({PROMISING: 1, OTHER: 2}) == (PROMISING, {PROMISING})
+    assert machine.turns.count(OTHER) == 2  # Alone, and on all the samples.
 
 
 def test_a_machine_that_is_always_noisy_is_not_timed_for_ever(machine, start, monkeypatch):

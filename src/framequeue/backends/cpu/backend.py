@@ -123,7 +123,8 @@ class CpuBackend(Backend):
                     scratch = self._compiled / "unfinished"
                     shutil.rmtree(scratch, ignore_errors=True)
                     scratch.mkdir()
-                    _keep(settle(qualify(subject, scratch, report), subject, scratch, self._threads, report), scratch)
+                    tuning = qualify(subject, scratch, self._threads, report)
+                    _keep(settle(tuning, subject, scratch, self._threads, report), scratch)
                     publish(scratch, folder)
         with FileLock(folder / "lock") if _read(folder).is_open else nullcontext():
             tuning = _read(folder)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,8 +18,7 @@ from framequeue.processes import release_freed_memory
 log = logging.getLogger(__name__)
 
 MOST_CONTESTS = 5  # On a machine that is never quiet for long, the most promising engine then stays.
-# An engine that takes so many times as long as another, by the clock and in processor time, is not timed again.
-HOPELESS = 1.5
+HOPELESS = 1.5  # An engine that takes so many times as long as another, undisturbed, is not timed again.
 
 Report = Callable[[str], None]
 
@@ -42,10 +40,10 @@ class _Run(NamedTuple):
     results: Array
     first_alone: Array
     rate: float
-    processor_seconds: float  # Other programs hardly change this.
+    undisturbed: bool
 
     def is_hopeless_beside(self, other: "_Run") -> bool:
-        return other.rate > HOPELESS * self.rate and self.processor_seconds > HOPELESS * other.processor_seconds
+        return self.undisturbed and other.rate > HOPELESS * self.rate
 
 
 def _opened(subject: Subject, engine: str, folder: Path) -> Workload:
@@ -54,22 +52,22 @@ def _opened(subject: Subject, engine: str, folder: Path) -> Workload:
     return subject.workload(engine, folder)
 
 
-def _run(workload: Workload) -> _Run:
+def _run(workload: Workload, threads: int) -> _Run:
     first_alone = workload.first_alone()
-    began = time.process_time()
+    began_quiet = contest.is_quiet(threads)
     results, rate = timed(workload.results)
-    return _Run(results, first_alone, rate, time.process_time() - began)
+    return _Run(results, first_alone, rate, began_quiet and contest.is_quiet(threads))
 
 
-def qualify(subject: Subject, folder: Path, report: Report) -> Tuning:
+def qualify(subject: Subject, folder: Path, threads: int, report: Report) -> Tuning:
     """Leaves the engines' files in `folder`."""
     report(f"measuring {EAGER}")
-    reference, runs = _run(subject.workload(EAGER, folder)), {}
+    reference, runs = _run(subject.workload(EAGER, folder), threads), {}
     report("exporting")
     for engine in subject.prepare(folder):
         report(f"measuring {engine}")
         try:
-            runs[engine] = _run(_opened(subject, engine, folder))
+            runs[engine] = _run(_opened(subject, engine, folder), threads)
         except OSError:
             raise  # A full disk must not be remembered as "this engine does not work".
         except Exception as error:
