@@ -149,7 +149,7 @@ def test_moderating_uploads(reader):
     # The receiver must also hold back a video that is unwanted only in its last scene.
     reader.python((reader.folder / "receiver.py").read_text().partition("class Receiver")[0])
     reader.names["UNWANTED"] = {SHAPES[-1]}
-    params = {"labels": SHAPES, "segment_seconds": 2, "frames": 1}
+    params = {"labels": SHAPES, "segment_seconds": 2, "frames": 1, "sampling": "exact"}
     job = client.run("classify", reader.folder / "clip.mp4", params=params)
     assert re.match(r"review: \d+% unwanted from 4", reader.names["verdict"](job))
 

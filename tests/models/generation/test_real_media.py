@@ -17,7 +17,7 @@ from tests.support.servers import Site
 pytestmark = [
     pytest.mark.computing,
     pytest.mark.skipif(not REAL_MEDIA.is_dir(), reason="the real media is absent"),
-    pytest.mark.timeout(1200),
+    pytest.mark.timeout(1800),
     pytest.mark.slow,
 ]
 
@@ -44,7 +44,7 @@ def service(tmp_path_factory):
 
 def results(service, requests, task):
     jobs = {path: service.submit(path, task=task, params=params) for path, params in requests.items()}
-    return {path: service.finished(job, 1100)["result"] for path, job in jobs.items()}
+    return {path: service.finished(job, 1700)["result"] for path, job in jobs.items()}
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +65,10 @@ def test_videos_get_captions_about_what_they_show(captions):
 
 
 def test_next_tokens_agree_with_fp32(captions):
-    """On the last two videos and fourteen photos; `benchmarks.captions` compares all ten videos."""
+    """On the photos and the last two videos; `benchmarks.captions` compares all ten videos."""
     entry = load_catalog(None)["smolvlm2-500m"]
     plain, agreed = ImageText(entry.source, revision=entry.revision), []
-    for path, result in list(captions.items())[8:24]:
+    for path, result in list(captions.items())[8:]:
         shown = shown_whole(path)
         agreed += plain.agreement(shown, default_prompt(shown.kind), result)
     print(f"{fmean(agreed):.1%} of {len(agreed)} tokens")
