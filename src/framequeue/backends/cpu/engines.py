@@ -171,9 +171,9 @@ class OpenVino(CpuEngine):
         return find_spec("openvino") is not None and any(flag in machine.flags() for flag in self.needs_one_of)
 
     def rewrite(self, model: "onnx_ir.Model") -> None:
-        from framequeue.backends.cpu.quantize import quantize_folded, quantize_in_groups
+        from framequeue.backends.cpu.quantize import quantize_in_groups
 
-        (quantize_folded if self.folds else quantize_in_groups)(model, self.group)
+        quantize_in_groups(model, self.group, fold=self.folds)
 
     def _request(self, model: Any, threads: int) -> Any:
         import openvino

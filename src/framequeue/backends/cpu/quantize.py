@@ -8,7 +8,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from framequeue.backends.base import Array
-from framequeue.backends.cpu.folding import fold_rotation
+from framequeue.backends.cpu.folding import Folded, fold_rotation
 from framequeue.backends.cpu.graph_editor import Editor, Layers, constant_of
 from framequeue.backends.cpu.rotation import TINY, hadamard, rotated_weights
 
@@ -65,9 +65,9 @@ def quantize_per_token(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def quantize_folded(model: ir.Model, group: int) -> None:
-    """For OpenVINO: a fixed scale for the tokens that folding makes Gaussian, and a scale a group for other inputs."""
-    folded = fold_rotation(model)
+def quantize_in_groups(model: ir.Model, group: int, *, fold: bool) -> None:
+    """For OpenVINO: a scale a group for each input, but a fixed one for the tokens that folding makes Gaussian."""
+    folded = fold_rotation(model) if fold else Folded()
     edit = Editor(model.graph)
     in_float = {*folded.streams, *folded.normed[:FLOAT_NORMS]}
     for source, layers in edit.linear_layers().items():
@@ -78,15 +78,6 @@ def quantize_folded(model: ir.Model, group: int) -> None:
             _with_fixed_scale(edit, source, layers)
         else:
             _in_groups(edit, source, layers, group)
-    RemoveUnusedNodesPass()(model)
-
-
-def quantize_in_groups(model: ir.Model, group: int) -> None:
-    """For OpenVINO: a scale a group for every input, which suits any graph."""
-    edit = Editor(model.graph)
-    for source, layers in edit.linear_layers().items():
-        edit.anchor = layers[0][0]
-        _in_groups(edit, source, layers, group)
     RemoveUnusedNodesPass()(model)
 
 
